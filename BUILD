@@ -1,0 +1,4 @@
+package_group(
+    name = "product",
+    packages = ["//..."],
+)

@@ -1,0 +1,23 @@
+# What building and running moeroute needs. After editing, run ./run lock.
+channels: [conda-forge]
+dependencies:
+  - bazel=7.7.1
+  - gxx_linux-64=14
+  - sysroot_linux-64=2.28
+  - cuda-version=12.9
+  - cuda-nvcc-impl
+  - cuda-cudart-static
+  - libgrpc
+  - libprotobuf
+  - libabseil
+  - spdlog
+  - gtest
+  - gmock
+  - libhwy
+  - rapidjson
+  - nanobind
+  - patchelf
+  - python=3.12
+  - numpy
+  - ml_dtypes
+  - safetensors
