@@ -1,0 +1,54 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+package(default_visibility = ["//:product"])
+
+# Types that public headers use.
+cc_library(
+    name = "tensor",
+    srcs = ["tensor.cc"],
+    hdrs = [
+        "declare_operator.h",
+        "dtype.h",
+        "names.h",
+        "options.h",
+        "size_limits.h",
+        "tensor.h",
+    ],
+    deps = ["@conda//:absl"],
+)
+
+cc_library(
+    name = "status",
+    hdrs = ["status.h"],
+    deps = ["@conda//:absl"],
+)
+
+cc_library(
+    name = "element",
+    hdrs = [
+        "dtype.h",
+        "element.h",
+        "options.h",
+        "size_limits.h",
+    ],
+)
+
+# What an operator is written with.
+cc_library(
+    name = "operator_kit",
+    srcs = [
+        "checker.cc",
+        "fields.cc",
+    ],
+    hdrs = [
+        "checker.h",
+        "fields.h",
+        "pipeline.h",
+    ],
+    deps = [
+        ":status",
+        ":tensor",
+        "//kernels/group",
+        "//kernels/select",
+    ],
+)

@@ -1,0 +1,9 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+cc_library(
+    name = "launch",
+    hdrs = ["gpu.h"],
+    textual_hdrs = ["launch.cuh"],
+    visibility = ["//kernels:__subpackages__"],
+    deps = ["@conda//:cudart"],
+)

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <cooperative_groups.h>
+
+#include <cstdint>
+
+#include "kernels/cuda/gpu.h"
+
+namespace moeroute::kernels {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr uint32_t kAllLanes = 0xFFFFFFFF;
+
+struct LaunchShape {
+  int blocks = 1;
+  int warps = 1;
+  int shared_bytes = 0;
+  bool one_cluster = false;
+};
+
+// The kernel may start while the one before it still runs. It must call AwaitEarlierKernels()
+// before it touches global memory.
+template <class... Parameters>
+cudaError_t Launch(void (*kernel)(Parameters...), const LaunchShape& shape, const Queue& queue,
+                   const std::type_identity_t<Parameters>&... arguments) {
+  cudaLaunchAttribute attributes[2] = {};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {static_cast<unsigned>(shape.blocks), 1, 1};
+  const unsigned used = shape.one_cluster && shape.blocks > 1 ? 2 : 1;
+  const cudaLaunchConfig_t config = {.gridDim = dim3(shape.blocks),
+                                     .blockDim = dim3(shape.warps * kWarpSize),
+                                     .dynamicSmemBytes = static_cast<size_t>(shape.shared_bytes),
+                                     .stream = queue.stream,
+                                     .attrs = attributes,
+                                     .numAttrs = queue.gpu.has_clusters ? used : 0};
+  return cudaLaunchKernelEx(&config, kernel, arguments...);
+}
+
+// Loads kernels now, since loading one later can stall every stream, and lifts their limit on
+// shared memory.
+template <class... Kernels>
+cudaError_t LoadKernels(const GpuInfo& gpu, Kernels... kernels) {
+  for (const void* kernel : {reinterpret_cast<const void*>(kernels)...}) {
+    const cudaError_t error = cudaFuncSetAttribute(
+        kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, gpu.max_shared_bytes);
+    if (error != cudaSuccess) return error;
+  }
+  return cudaSuccess;
+}
+
+// Waits until everything earlier in the stream has finished and is visible, and lets the next
+// kernel get ready meanwhile. That one makes the same wait, or else was launched to start after us.
+__device__ __forceinline__ void AwaitEarlierKernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// A barrier over a grid that is one cluster. Without clusters such a grid is one block.
+__device__ __forceinline__ void SyncCluster() {
+#if __CUDA_ARCH__ >= 900
+  cooperative_groups::cluster_group::sync();
+#endif
+}
+
+// The same shared memory in another block of the cluster.
+template <class T>
+__device__ __forceinline__ T* InBlock(int block, T* mine) {
+#if __CUDA_ARCH__ >= 900
+  return cooperative_groups::cluster_group::map_shared_rank(mine, block);
+#else
+  return mine;
+#endif
+}
+
+__device__ __forceinline__ char* SharedMemory() {
+  extern __shared__ __align__(16) char shared_memory[];
+  return shared_memory;
+}
+
+__device__ __forceinline__ int Lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
+// Read from one lane, so that the compiler knows it to be the same throughout the warp.
+__device__ __forceinline__ int Warp() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
+__device__ __forceinline__ uint32_t LowerLanes() { return (1U << Lane()) - 1; }
+
+constexpr int AlignShared(int bytes) { return (bytes + 15) / 16 * 16; }
+
+}  // namespace moeroute::kernels

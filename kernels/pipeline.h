@@ -1,0 +1,51 @@
+#pragma once
+
+#include <optional>
+
+#include "kernels/element.h"
+#include "kernels/group/group.h"
+#include "kernels/select/select.h"
+#include "kernels/tensor.h"
+
+namespace moeroute::kernels {
+
+// What every operator comes down to: choose each row's experts, then group the routes. After a
+// selection, the groupings work on a private copy of its ids.
+struct Pipeline {
+  std::optional<SelectArgs> select;
+  GroupStages groups;
+};
+
+inline Floats FloatsOf(const Tensor& tensor) {
+  return tensor.given() ? Floats{tensor.data, tensor.dtype} : Floats{};
+}
+
+inline Integers IntegersOf(const Tensor& tensor) { return {tensor.data, tensor.dtype}; }
+
+// For sizes that Validate() has bounded.
+inline int32_t Narrow(int64_t size) { return static_cast<int32_t>(size); }
+
+// Adds a selection with these outputs and row masks.
+inline SelectArgs& AddSelect(Pipeline& pipeline, const Tensor& weights, const Tensor& ids,
+                             const Tensor& is_padding, const Tensor& live_rows) {
+  return pipeline.select.emplace(SelectArgs{.rows = Narrow(ids.rows()),
+                                            .is_padding = is_padding.as<uint8_t>(),
+                                            .live_rows = live_rows.as<int32_t>(),
+                                            .weights = weights.as<float>(),
+                                            .ids = IntegersOf(ids),
+                                            .columns = Narrow(ids.columns())});
+}
+
+// Adds a grouping of `ids` with a bucket for each expert.
+inline GroupArgs& AddGroup(Pipeline& pipeline, const Tensor& ids, const Tensor& live_rows,
+                           int64_t experts) {
+  return pipeline.groups.stages[pipeline.groups.count++] = {.ids = IntegersOf(ids),
+                                                            .live_rows = live_rows.as<int32_t>(),
+                                                            .rows = Narrow(ids.rows()),
+                                                            .columns = Divisor(ids.columns()),
+                                                            .routes = Narrow(ids.size()),
+                                                            .experts = Narrow(experts),
+                                                            .buckets = Narrow(experts)};
+}
+
+}  // namespace moeroute::kernels

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <cstdint>
+
+namespace moeroute {
+
+inline constexpr int64_t kMaxExperts = 4096;  // Replicas and shared experts included.
+inline constexpr int64_t kMaxTokens = 1 << 20;
+inline constexpr int64_t kMaxRoutes = 1 << 26;  // Tokens times experts a token.
+inline constexpr int64_t kMaxOutputElements = 1 << 28;
+inline constexpr int64_t kMaxGroups = 32;
+inline constexpr int64_t kMaxGroupedTopk = 32;
+
+}  // namespace moeroute
