@@ -1,0 +1,17 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//bazel:rules.bzl", "cuda_library")
+
+package(default_visibility = ["//kernels:__subpackages__"])
+
+cuda_library(
+    name = "fused_cuda",
+    srcs = ["fused_cuda.cu"],
+    hdrs = [
+        "fused_cuda.h",
+        "tuning.h",
+    ],
+    deps = [
+        "//kernels/group:block_group",
+        "//kernels/select:warp_select",
+    ],
+)

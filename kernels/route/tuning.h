@@ -1,0 +1,12 @@
+// When `route` is one launch. Measured on an H100 with `./run bench`.
+#pragma once
+
+namespace moeroute::kernels {
+
+// Above this, selecting on the whole GPU gains more than a second launch costs.
+inline constexpr int kMaxFusedRows = 128;
+
+// One block takes this many rows by itself; more are spread over a cluster.
+inline constexpr int kRowsForOneBlock = 8;
+
+}  // namespace moeroute::kernels

@@ -1,0 +1,42 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//bazel:rules.bzl", "cuda_library")
+
+package(default_visibility = ["//kernels:__subpackages__"])
+
+cc_library(
+    name = "select",
+    hdrs = ["select.h"],
+    textual_hdrs = ["scoring-inl.h"],
+    deps = ["//kernels:element"],
+)
+
+cc_library(
+    name = "cpu",
+    srcs = ["select_cpu.cc"],
+    hdrs = ["select_cpu.h"],
+    textual_hdrs = [
+        "top_keys-inl.h",
+        "vector_math-inl.h",
+    ],
+    deps = [
+        ":select",
+        "@conda//:hwy",
+    ],
+)
+
+cc_library(
+    name = "warp_select",
+    hdrs = ["tuning.h"],
+    textual_hdrs = glob(["*.cuh"]),
+    deps = [
+        ":select",
+        "//kernels/cuda:launch",
+    ],
+)
+
+cuda_library(
+    name = "cuda",
+    srcs = ["select_cuda.cu"],
+    hdrs = ["select_cuda.h"],
+    deps = [":warp_select"],
+)

@@ -1,0 +1,55 @@
+// The operations of scoring-inl.h, on Highway vectors. Included once for each instruction set.
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using FloatTag = hn::CappedTag<float, 16>;
+using IntTag = hn::RebindToSigned<FloatTag>;
+using Float = hn::Vec<FloatTag>;
+using Int = hn::Vec<IntTag>;
+constexpr FloatTag kFloats;
+constexpr IntTag kInts;
+constexpr int kLanes = hn::MaxLanes(kFloats);
+
+#undef MOEROUTE_SCORING
+#define MOEROUTE_SCORING HWY_INLINE
+
+using hn::Abs, hn::Add, hn::Eq, hn::IfThenElse, hn::Lt, hn::Max, hn::Min, hn::Mul, hn::Neg,
+    hn::ShiftLeft, hn::ShiftRight, hn::Sub;
+
+HWY_INLINE Float Splat(float x) { return hn::Set(kFloats, x); }
+HWY_INLINE Int Bits(Float x) { return hn::BitCast(kInts, x); }
+HWY_INLINE Float FromBits(Int x) { return hn::BitCast(kFloats, x); }
+
+HWY_INLINE Float Fma(Float a, Float b, Float c) {
+#if HWY_NATIVE_FMA
+  return hn::MulAdd(a, b, c);
+#else
+  alignas(64) float lanes[3][kLanes];
+  hn::Store(a, kFloats, lanes[0]);
+  hn::Store(b, kFloats, lanes[1]);
+  hn::Store(c, kFloats, lanes[2]);
+  for (int i = 0; i < kLanes; ++i) lanes[0][i] = std::fma(lanes[0][i], lanes[1][i], lanes[2][i]);
+  return hn::Load(kFloats, lanes[0]);
+#endif
+}
+
+template <bool kTame>
+HWY_INLINE Float Reciprocal(Float x) {
+  return hn::Div(Splat(1.0F), x);
+}
+
+template <bool kTame>
+HWY_INLINE Float SquareRoot(Float x) {
+  return hn::Sqrt(x);
+}
+
+HWY_INLINE uint32_t WrappedSum(Int x) {
+  const hn::RebindToUnsigned<IntTag> unsigned_ints;
+  return hn::ReduceSum(unsigned_ints, hn::BitCast(unsigned_ints, x));
+}
+
+// KeyOf(), lane by lane.
+HWY_INLINE Int KeysOf(Float x) {
+  const Int bits = Bits(IfThenElse(Eq(x, x), x, Splat(-HUGE_VALF)));
+  return hn::IfNegativeThenElse(bits, Sub(hn::Set(kInts, INT32_MIN), bits), bits);
+}
