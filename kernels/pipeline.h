@@ -12,6 +12,16 @@ namespace moeroute::kernels {
 // What every operator comes down to: choose each row's experts, then group the routes. After a
 // selection, the groupings work on a private copy of its ids.
 struct Pipeline {
+  // The size of that copy.
+  size_t CopiedIds() const { return select && groups.count > 0 ? groups.stages[0].routes : 0; }
+
+  // Points the groupings at the copy. Returns it, or null if there is no need for one.
+  int32_t* GroupFrom(int32_t* id_copy) {
+    if (CopiedIds() == 0) return nullptr;
+    for (GroupArgs& stage : groups.stages) stage.ids = {id_copy, DType::kInt32};
+    return id_copy;
+  }
+
   std::optional<SelectArgs> select;
   GroupStages groups;
 };

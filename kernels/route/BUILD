@@ -15,3 +15,10 @@ cuda_library(
         "//kernels/select:warp_select",
     ],
 )
+
+cc_library(
+    name = "route",
+    srcs = ["fields.cc", "route.cc"],
+    hdrs = ["route.h"],
+    deps = ["//kernels/align", "//kernels/balanced", "//kernels/dispatch", "//kernels/placement", "//kernels/topk"],
+)

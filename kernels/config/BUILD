@@ -1,0 +1,16 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+package(default_visibility = ["//kernels:__subpackages__"])
+
+# RouterConfig without its readers, which check their result by the operators' rules.
+cc_library(
+    name = "struct",
+    hdrs = ["router_config.h"],
+    deps = ["//kernels:tensor"],
+)
+
+cc_library(
+    name = "config",
+    srcs = glob(["*.cc", "model_*.h"]),
+    deps = ["//kernels/topk"],
+)

@@ -1,0 +1,19 @@
+// The parts of MapExperts and AppendSharedExperts that `route` shares. They ignore the operators'
+// per-token tensors.
+#pragma once
+
+#include "kernels/checker.h"
+#include "kernels/pipeline.h"
+#include "kernels/placement/placement.h"
+
+namespace moeroute::kernels {
+
+bool CheckReplicas(const MapExperts& op, Checker& check);
+void LowerReplicas(const MapExperts& op, SelectArgs& args);
+
+// For a valid num_experts.
+bool CheckShared(const AppendSharedExperts& op, Checker& check);
+void LowerShared(const AppendSharedExperts& op, SelectArgs& args);
+int64_t ExpertsWithShared(const AppendSharedExperts& op);
+
+}  // namespace moeroute::kernels

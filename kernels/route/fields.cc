@@ -1,0 +1,60 @@
+#include "kernels/fields.h"
+
+#include "kernels/route/route.h"
+
+namespace moeroute::kernels {
+
+void ListFields(Route& op, FieldList& fields) {
+  fields.Logits("logits", op.logits);
+  fields.Constant("bias", op.bias);
+  fields.Input("is_padding", op.is_padding);
+  fields.Input("live_rows", op.live_rows);
+  fields.Input("input_ids", op.input_ids);
+  fields.Constant("tid2eid", op.tid2eid);
+  fields.Constant("logical_to_physical_map", op.logical_to_physical_map);
+  fields.Constant("logical_replica_count", op.logical_replica_count);
+  fields.Constant("expert_map", op.expert_map);
+
+  fields.Parameter("config.num_experts", op.config.num_experts);
+  fields.Parameter("config.topk", op.config.topk);
+  fields.Parameter("config.num_expert_group", op.config.num_expert_group);
+  fields.Parameter("config.topk_group", op.config.topk_group);
+  fields.Parameter("config.scoring_func", op.config.scoring_func);
+  fields.Parameter("config.group_score", op.config.group_score);
+  fields.Parameter("config.renormalize", op.config.renormalize);
+  fields.Parameter("config.routed_scaling_factor", op.config.routed_scaling_factor);
+  fields.Parameter("config.select_on_logits", op.config.select_on_logits);
+  fields.Parameter("config.hash_routing", op.config.hash_routing);
+  fields.Parameter("ids_dtype", op.ids_dtype);
+  fields.Parameter("ep_size", op.ep_size);
+  fields.Parameter("ep_rank", op.ep_rank);
+  fields.Parameter("balanced", op.balanced);
+  fields.Parameter("topn_per_rank", op.topn_per_rank);
+  fields.Parameter("num_physical_experts", op.num_physical_experts);
+  fields.Parameter("record_load", op.record_load);
+  fields.Parameter("num_shared_experts", op.num_shared_experts);
+  fields.Parameter("shared_weight", op.shared_weight);
+  fields.Parameter("shared_per_rank", op.shared_per_rank);
+  fields.Parameter("dispatch_layout", op.dispatch_layout);
+  fields.Parameter("dispatch_plan", op.dispatch_plan);
+  fields.Parameter("block_size", op.block_size);
+  fields.Parameter("map_after", op.map_after);
+
+  fields.Output("out.weights", op.out.weights);
+  fields.Output("out.ids", op.out.ids);
+  fields.Output("out.sorted_token_ids", op.out.sorted_token_ids);
+  fields.Output("out.experts_ids", op.out.experts_ids);
+  fields.Output("out.num_tokens_post_pad", op.out.num_tokens_post_pad);
+  fields.Output("out.load", op.out.load);
+  fields.Output("out.num_tokens_per_rank", op.out.num_tokens_per_rank);
+  fields.Output("out.num_tokens_per_rdma_rank", op.out.num_tokens_per_rdma_rank);
+  fields.Output("out.num_tokens_per_expert", op.out.num_tokens_per_expert);
+  fields.Output("out.is_token_in_rank", op.out.is_token_in_rank);
+  fields.Output("out.counts", op.out.counts);
+  fields.Output("out.routed_per_rank", op.out.routed_per_rank);
+  fields.Output("out.segment_start", op.out.segment_start);
+  fields.Output("out.expand_idx", op.out.expand_idx);
+  fields.Output("out.dispatch_weights", op.out.dispatch_weights);
+}
+
+}  // namespace moeroute::kernels
