@@ -7,3 +7,11 @@ cc_library(
     visibility = ["//kernels:__subpackages__"],
     deps = ["@conda//:cudart"],
 )
+
+cc_library(
+    name = "runtime",
+    srcs = ["runtime.cc"],
+    hdrs = ["runtime.h"],
+    visibility = ["//:product"],
+    deps = ["//kernels:status", "//kernels:tensor", "@conda//:cudart"],
+)

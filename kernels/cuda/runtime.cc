@@ -1,0 +1,105 @@
+#include "kernels/cuda/runtime.h"
+
+#include <absl/strings/escaping.h>
+
+namespace moeroute::kernels {
+namespace {
+
+absl::Status Failure(bool out_of_memory, std::string_view doing, const char* reason) {
+  return {out_of_memory ? absl::StatusCode::kResourceExhausted : absl::StatusCode::kInternal,
+          absl::StrCat(doing, " failed: ", reason)};
+}
+
+absl::Status CheckExists(Device gpu) {
+  if (gpu.is_cuda() && gpu.cuda_ordinal < GpuCount()) return absl::OkStatus();
+  return Invalid("device must be one of this process's %d GPUs, got %s", GpuCount(),
+                 gpu.ToString());
+}
+
+}  // namespace
+
+void* DriverFunction(const char* name) {
+  void* address = nullptr;
+  cudaGetDriverEntryPointByVersion(name, &address, 12000, cudaEnableDefault);
+  return address;
+}
+
+absl::Status CudaStatus(cudaError_t error, std::string_view doing) {
+  if (error == cudaSuccess) return absl::OkStatus();
+  return Failure(error == cudaErrorMemoryAllocation, doing, cudaGetErrorString(error));
+}
+
+absl::Status CudaStatus(CUresult error, std::string_view doing) {
+  if (error == CUDA_SUCCESS) return absl::OkStatus();
+  const char* reason = nullptr;
+  MOEROUTE_DRIVER(cuGetErrorString)(error, &reason);
+  return Failure(error == CUDA_ERROR_OUT_OF_MEMORY, doing,
+                 reason == nullptr ? "unknown error" : reason);
+}
+
+int GpuCount() {
+  static const int kCount = [] {
+    int count = 0;
+    return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
+  }();
+  return kCount;
+}
+
+absl::StatusOr<std::string> GpuUuid(Device gpu) {
+  RETURN_IF_ERROR(CheckExists(gpu));
+  CUuuid uuid = {};
+  RETURN_IF_ERROR(CudaStatus(MOEROUTE_DRIVER(cuDeviceGetUuid)(&uuid, gpu.cuda_ordinal),
+                             "reading a GPU's UUID"));
+  std::string text = absl::BytesToHexString({uuid.bytes, sizeof(uuid.bytes)});
+  for (const int dash : {20, 16, 12, 8}) text.insert(dash, "-");
+  return "GPU-" + text;
+}
+
+DeviceScope::DeviceScope(Device device) {
+  if (!device.is_cuda()) return;
+  status_ = CheckExists(device);
+  if (!status_.ok()) return;
+  entered_ = true;
+  // Not cudaGetDevice(): going back to "device 0" would create a context there.
+  MOEROUTE_DRIVER(cuCtxGetCurrent)(&previous_context_);
+  cudaThreadExchangeStreamCaptureMode(&previous_mode_);
+  status_ = CudaStatus(cudaSetDevice(device.cuda_ordinal), "choosing the GPU");
+}
+
+DeviceScope::~DeviceScope() {
+  if (!entered_) return;
+  cudaThreadExchangeStreamCaptureMode(&previous_mode_);
+  if (previous_context_ != nullptr) MOEROUTE_DRIVER(cuCtxSetCurrent)(previous_context_);
+}
+
+absl::StatusOr<std::shared_ptr<CUstream_st>> NewStream(Device device) {
+  if (!device.is_cuda()) return nullptr;
+  Stream stream = nullptr;
+  RETURN_IF_ERROR(OnDevice(device, [&] {
+    return CudaStatus(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking),
+                      "creating a stream");
+  }));
+  return std::shared_ptr<CUstream_st>(stream, [device](Stream done) {
+    const DeviceScope scope(device);
+    cudaStreamDestroy(done);
+  });
+}
+
+absl::Status RefuseCapture(Device device, Stream stream, std::string_view what) {
+  if (!device.is_cuda()) return absl::OkStatus();
+  return OnDevice(device, [&] {
+    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    RETURN_IF_ERROR(CudaStatus(cudaStreamIsCapturing(stream, &capture), "querying the stream"));
+    if (capture == cudaStreamCaptureStatusNone) return absl::OkStatus();
+    return absl::FailedPreconditionError(
+        absl::StrCat(what, " cannot be captured into a CUDA graph"));
+  });
+}
+
+absl::Status Synchronize(Device device, Stream stream) {
+  if (!device.is_cuda()) return absl::OkStatus();
+  return OnDevice(device,
+                  [&] { return CudaStatus(cudaStreamSynchronize(stream), "waiting for the GPU"); });
+}
+
+}  // namespace moeroute::kernels

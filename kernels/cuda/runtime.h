@@ -1,0 +1,67 @@
+// CUDA calls as statuses. Nothing here needs a driver until it is called for a GPU.
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "kernels/status.h"
+#include "kernels/tensor.h"
+
+// A function of the driver, which is not linked in. Use it only inside OnDevice() for a GPU.
+#define MOEROUTE_DRIVER(function)                                                   \
+  ([] {                                                                             \
+    static void* const kAddress = ::moeroute::kernels::DriverFunction(#function);   \
+    return reinterpret_cast<decltype(&(function))>(kAddress);                       \
+  }())
+
+namespace moeroute::kernels {
+
+void* DriverFunction(const char* name);
+
+// `doing` starts the message, as in "allocating scratch memory".
+absl::Status CudaStatus(cudaError_t error, std::string_view doing);
+absl::Status CudaStatus(CUresult error, std::string_view doing);
+
+// 0 without a driver.
+int GpuCount();
+// As nvidia-smi spells it: "GPU-" and 32 hexadecimal digits in five groups.
+absl::StatusOr<std::string> GpuUuid(Device gpu);
+
+// Makes a GPU current on this thread, and lets the thread allocate and synchronise without
+// breaking a graph capture elsewhere in the process. Does nothing for the CPU.
+class DeviceScope {
+ public:
+  explicit DeviceScope(Device device);
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+  ~DeviceScope();
+
+  const absl::Status& status() const { return status_; }
+
+ private:
+  absl::Status status_;
+  bool entered_ = false;
+  CUcontext previous_context_ = nullptr;
+  cudaStreamCaptureMode previous_mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+// Runs `body`, which returns a Status or StatusOr, in a DeviceScope.
+template <class Body>
+auto OnDevice(Device device, Body body) -> decltype(body()) {
+  const DeviceScope scope(device);
+  RETURN_IF_ERROR(scope.status());
+  return body();
+}
+
+// A stream that does not synchronise with the default one. Null for the CPU.
+absl::StatusOr<std::shared_ptr<CUstream_st>> NewStream(Device device);
+// Fails if `stream` is being captured into a graph; `what` is the thing that cannot be.
+absl::Status RefuseCapture(Device device, Stream stream, std::string_view what);
+// Waits for `stream`. Does nothing for the CPU.
+absl::Status Synchronize(Device device, Stream stream);
+
+}  // namespace moeroute::kernels

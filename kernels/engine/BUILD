@@ -1,0 +1,18 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+cc_library(
+    name = "engine",
+    srcs = glob(["*.cc"]) + ["cuda_backend.h", "scratch.h"],
+    hdrs = ["backend.h", "call.h", "operator.h", "plan.h", "tensor_memory.h"],
+    visibility = ["//:product"],
+    deps = [
+        "//kernels/config",
+        "//kernels/cuda:runtime",
+        "//kernels/group:cpu",
+        "//kernels/group:cuda",
+        "//kernels/route",
+        "//kernels/route:fused_cuda",
+        "//kernels/select:cpu",
+        "//kernels/select:cuda",
+    ],
+)

@@ -1,0 +1,59 @@
+#include "kernels/engine/backend.h"
+
+#include <absl/container/fixed_array.h>
+
+#include "kernels/balanced/cycle.h"
+#include "kernels/engine/call.h"
+#include "kernels/engine/cuda_backend.h"
+#include "kernels/engine/tensor_memory.h"
+#include "kernels/group/group_cpu.h"
+#include "kernels/select/select_cpu.h"
+
+namespace moeroute::kernels {
+namespace {
+
+class CpuBackend : public Backend {
+ public:
+  absl::Status Run(Operator& op, Stream /*stream*/) override {
+    ASSIGN_OR_RETURN(Pipeline pipeline, PipelineOf(op));
+    absl::FixedArray<int32_t, 1024> id_copy(pipeline.CopiedIds());
+    if (pipeline.select) SelectOnCpu(*pipeline.select, pipeline.GroupFrom(id_copy.data()));
+    for (const GroupArgs& stage : pipeline.groups) GroupOnCpu(stage);
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<Tensor> Upload(const Tensor& from) override {
+    return Clone(from, Device::Cpu(), nullptr);
+  }
+};
+
+}  // namespace
+
+absl::StatusOr<Backend*> Backend::For(Device device) {
+  if (device.is_cuda()) return CudaBackendFor(device);
+  static auto* const kCpu = new CpuBackend;
+  return kCpu;
+}
+
+absl::StatusOr<Pipeline> Backend::PipelineOf(const Operator& op) {
+  Pipeline pipeline;
+  std::visit([&](const auto& call) { Lower(call, pipeline); }, op);
+  if (!pipeline.select || pipeline.select->source != Source::kBalanced) return pipeline;
+  const int32_t experts = pipeline.select->experts;
+  const std::lock_guard lock(mutex_);
+  Tensor& shuffle = shuffles_[experts];
+  if (!shuffle.given()) {
+    const std::vector<int32_t> order = ShuffledExperts(experts);
+    ASSIGN_OR_RETURN(shuffle, Upload(Tensor::Vector(DType::kInt32, experts, order.data())));
+  }
+  pipeline.select->shuffle = shuffle.as<int32_t>();
+  return pipeline;
+}
+
+absl::Status Run(Operator& op, const CallOptions& options) {
+  ASSIGN_OR_RETURN(const Device device, PrepareCall(op, options));
+  ASSIGN_OR_RETURN(Backend* const backend, Backend::For(device));
+  return backend->Run(op, options.stream);
+}
+
+}  // namespace moeroute::kernels

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <absl/container/flat_hash_map.h>
+#include <absl/status/statusor.h>
+
+#include <mutex>
+
+#include "kernels/engine/operator.h"
+#include "kernels/pipeline.h"
+
+namespace moeroute::kernels {
+
+// A device's way of running calls. There is one for each, for the life of the process. Thread-safe.
+class Backend {
+ public:
+  // The first call for a GPU loads every kernel onto it.
+  static absl::StatusOr<Backend*> For(Device device);
+
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  virtual ~Backend() = default;
+
+  // Runs a call that PrepareCall() has accepted. On a GPU, OK means queued, unless some tensor is
+  // in host memory: then the call is complete.
+  virtual absl::Status Run(Operator& op, Stream stream) = 0;
+
+  // A copy of a host tensor on this device. Waits for no caller's stream, so it works under capture.
+  virtual absl::StatusOr<Tensor> Upload(const Tensor& from) = 0;
+
+ protected:
+  Backend() = default;
+
+  // Lowers a call whose tensors are all on this device.
+  absl::StatusOr<Pipeline> PipelineOf(const Operator& op);
+
+ private:
+  std::mutex mutex_;
+  absl::flat_hash_map<int32_t, Tensor> shuffles_;  // By expert count.
+};
+
+// Checks a call, gives it the outputs that it lacks, and runs it. After an invalid call nothing has
+// been written.
+absl::Status Run(Operator& op, const CallOptions& options);
+
+}  // namespace moeroute::kernels

@@ -1,0 +1,132 @@
+#include "kernels/engine/cuda_backend.h"
+
+#include <algorithm>
+
+#include "kernels/cuda/runtime.h"
+#include "kernels/engine/call.h"
+#include "kernels/engine/scratch.h"
+#include "kernels/engine/tensor_memory.h"
+#include "kernels/group/group_cuda.h"
+#include "kernels/route/fused_cuda.h"
+#include "kernels/select/select_cuda.h"
+
+namespace moeroute::kernels {
+namespace {
+
+constexpr std::string_view kLaunching = "launching a kernel";
+
+class CudaBackend : public Backend {
+ public:
+  explicit CudaBackend(Device device) : device_(device) {}
+
+  absl::Status Open() {
+    cudaDeviceProp properties = {};
+    RETURN_IF_ERROR(CudaStatus(cudaGetDeviceProperties(&properties, device_.cuda_ordinal),
+                               "reading the GPU's properties"));
+    if (properties.major < 8) {
+      return Invalid("%s must have compute capability 8.0 or later, got %d.%d", device_.ToString(),
+                     properties.major, properties.minor);
+    }
+    gpu_ = {.multiprocessors = properties.multiProcessorCount,
+            .max_shared_bytes = static_cast<int>(properties.sharedMemPerBlockOptin),
+            .has_clusters = properties.major >= 9};
+    for (const auto load : {LoadSelectKernels, LoadGroupKernels, LoadFusedKernels}) {
+      RETURN_IF_ERROR(CudaStatus(load(gpu_), "loading the kernels"));
+    }
+    return scratch_.Open(device_.cuda_ordinal);
+  }
+
+  absl::Status Run(Operator& op, Stream stream) override {
+    const FieldList tensors = FieldsOf(op).GivenTensors();
+    const auto* on_host = std::ranges::find_if(tensors, NeedsStaging);
+    return OnDevice(device_, [&] {
+      if (on_host == tensors.end()) return Launch(op, stream);
+      RETURN_IF_ERROR(RefuseCapture(device_, stream,
+                                    absl::StrCat("a call with ", on_host->name, " in host memory")));
+      // Wait even after a failure: queued copies still use the caller's memory.
+      absl::Status status = LaunchStaged(op, stream);
+      status.Update(Synchronize(device_, stream));
+      return status;
+    });
+  }
+
+  absl::StatusOr<Tensor> Upload(const Tensor& from) override {
+    ASSIGN_OR_RETURN(const std::shared_ptr<CUstream_st> stream, NewStream(device_));
+    return Clone(from, device_, stream.get());
+  }
+
+ private:
+  static bool NeedsStaging(const Field& field) {
+    return !field.tensor().device.is_cuda() && field.tensor().size() > 0;
+  }
+
+  absl::Status Launch(const Operator& op, Stream stream) {
+    ASSIGN_OR_RETURN(Pipeline pipeline, PipelineOf(op));
+    const Queue queue = {gpu_, stream};
+    if (pipeline.CopiedIds() > 0) {
+      const std::optional<cudaError_t> fused =
+          TryLaunchFused(*pipeline.select, pipeline.groups, queue);
+      if (fused) return CudaStatus(*fused, kLaunching);
+    }
+    const size_t copy_bytes = CeilDiv<size_t>(pipeline.CopiedIds(), 4) * 16;
+    size_t group_bytes = 0;
+    for (const GroupArgs& stage : pipeline.groups) {
+      group_bytes = std::max(group_bytes, GroupScratchBytes(stage, gpu_));
+    }
+    ASSIGN_OR_RETURN(const std::shared_ptr<void> scratch,
+                     scratch_.Take(copy_bytes + group_bytes, stream));
+    if (pipeline.select) {
+      int32_t* id_copy = pipeline.GroupFrom(static_cast<int32_t*>(scratch.get()));
+      RETURN_IF_ERROR(CudaStatus(LaunchSelect(*pipeline.select, id_copy, queue), kLaunching));
+    }
+    for (const GroupArgs& stage : pipeline.groups) {
+      RETURN_IF_ERROR(CudaStatus(
+          LaunchGroup(stage, static_cast<char*>(scratch.get()) + copy_bytes, queue), kLaunching));
+    }
+    return absl::OkStatus();
+  }
+
+  // Runs on GPU copies of the tensors that are in host memory.
+  absl::Status LaunchStaged(Operator op, Stream stream) {
+    FieldList staged = FieldsOf(op).GivenTensors();
+    staged.erase(std::remove_if(staged.begin(), staged.end(), std::not_fn(NeedsStaging)),
+                 staged.end());
+    size_t bytes = 0;
+    for (const Field& field : staged) bytes += SlotBytes(field.tensor());
+    ASSIGN_OR_RETURN(const std::shared_ptr<void> memory, scratch_.Take(bytes, stream));
+    auto* next = static_cast<char*>(memory.get());
+    std::vector<std::pair<Tensor, Tensor>> outputs;
+    for (const Field& field : staged) {
+      const Tensor host = std::exchange(field.tensor(), DenseAt(field.tensor(), next, device_));
+      next += SlotBytes(host);
+      if (field.role == Role::kOutput) {
+        outputs.emplace_back(field.tensor(), host);
+      } else {
+        RETURN_IF_ERROR(Copy(host, field.tensor(), stream));
+      }
+    }
+    RETURN_IF_ERROR(Launch(op, stream));
+    for (const auto& [copy, host] : outputs) RETURN_IF_ERROR(Copy(copy, host, stream));
+    return absl::OkStatus();
+  }
+
+  Device device_;
+  GpuInfo gpu_;
+  ScratchPool scratch_;
+};
+
+}  // namespace
+
+absl::StatusOr<Backend*> CudaBackendFor(Device gpu) {
+  static std::mutex mutex;
+  static auto& backends = *new absl::flat_hash_map<int, std::unique_ptr<CudaBackend>>;
+  const std::lock_guard lock(mutex);
+  if (!backends.contains(gpu.cuda_ordinal)) {
+    auto backend = std::make_unique<CudaBackend>(gpu);
+    RETURN_IF_ERROR(OnDevice(gpu, [&] { return backend->Open(); }));
+    backends[gpu.cuda_ordinal] = std::move(backend);
+  }
+  return backends[gpu.cuda_ordinal].get();
+}
+
+}  // namespace moeroute::kernels

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "kernels/engine/backend.h"
+
+namespace moeroute::kernels {
+
+absl::StatusOr<Backend*> CudaBackendFor(Device gpu);
+
+}  // namespace moeroute::kernels

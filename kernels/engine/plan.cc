@@ -1,0 +1,162 @@
+#include "kernels/engine/plan.h"
+
+#include <algorithm>
+
+#include "kernels/cuda/runtime.h"
+#include "kernels/engine/backend.h"
+#include "kernels/engine/call.h"
+#include "kernels/engine/tensor_memory.h"
+
+namespace moeroute::kernels {
+namespace {
+
+// Balanced has no input to take its row count from.
+bool IsFixed(const Field& field) {
+  return field.role == Role::kParameter && field.name != "num_tokens";
+}
+
+absl::Status CheckInput(const Field& given, const Tensor& planned) {
+  const Tensor& tensor = given.tensor();
+  if (!tensor.given() || !planned.given() ||
+      (tensor.dtype == planned.dtype && tensor.rank == planned.rank &&
+       tensor.columns() == planned.columns())) {
+    return absl::OkStatus();
+  }
+  return Invalid("%s must have the plan's dtype and columns (%s, %d), got %s", given.name,
+                 NameOf(planned.dtype), planned.columns(), tensor.ToString());
+}
+
+absl::Status CheckTables(Operator& op) {
+  return CheckCall(op, FieldsOf(op).GivenTensors(), Checker::Tables::kCheckAll).status();
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Plan>> Plan::Create(Operator prototype, Stream stream) {
+  const FieldList tensors = FieldsOf(prototype).GivenTensors();
+  RETURN_IF_ERROR(CheckCall(prototype, tensors, Checker::Tables::kTrust).status());
+  int64_t constant_bytes = 0;
+  for (const Field& field : tensors) {
+    Tensor& tensor = field.tensor();
+    if (field.role == Role::kConstant) {
+      ASSIGN_OR_RETURN(tensor, Clone(tensor, Device::Cpu(), stream));
+      constant_bytes += DenseBytes(tensor);
+    } else if (field.role == Role::kOutput || field.name == "live_rows") {
+      tensor = {};
+    } else {
+      tensor = DenseAt(tensor, nullptr, Device::Cpu());
+      tensor.shape[0] = 0;
+    }
+  }
+  RETURN_IF_ERROR(CheckTables(prototype));
+  std::shared_ptr<Plan> plan(new Plan(std::move(prototype)));
+  plan->constant_bytes_ = constant_bytes;
+  return plan;
+}
+
+absl::Status Plan::CheckParameters(Operator& call) {
+  if (call.index() != prototype_.index()) {
+    return Invalid("the call must be the plan's operator (%s), got %s", NameOfOperator(prototype_),
+                   NameOfOperator(call));
+  }
+  Operator blank = std::visit([]<class Op>(const Op&) { return Operator(Op()); }, call);
+  const FieldList given = FieldsOf(call);
+  const auto first_change_from = [&](const FieldList& others) {
+    return std::ranges::mismatch(given, others, [](const Field& mine, const Field& other) {
+      return !IsFixed(mine) || mine.SameAs(other);
+    });
+  };
+  if (first_change_from(FieldsOf(blank)).in1 == given.end()) return absl::OkStatus();
+  const FieldList planned = FieldsOf(prototype_);
+  const auto [changed, original] = first_change_from(planned);
+  if (changed == given.end()) return absl::OkStatus();
+  return Invalid("%s must be the plan's (%s), got %s", changed->name, original->ToString(),
+                 changed->ToString());
+}
+
+absl::Status Plan::BindLocked(Operator& call) {
+  RETURN_IF_ERROR(CheckParameters(call));
+  const FieldList given = FieldsOf(call);
+  const FieldList planned = FieldsOf(prototype_);
+  for (size_t i = 0; i < given.size(); ++i) {
+    const Field& field = given[i];
+    if (field.role == Role::kConstant && field.tensor().given()) {
+      return Invalid("%s must not be given with a plan, which has its own (update that), got %s",
+                     field.name, field.ToString());
+    }
+    if (field.role == Role::kConstant || IsFixed(field)) {
+      field.Assign(planned[i]);
+    } else if (field.role != Role::kParameter) {
+      RETURN_IF_ERROR(CheckInput(field, planned[i].tensor()));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Plan::Bind(Operator& call) {
+  const std::shared_lock lock(mutex_);
+  return BindLocked(call);
+}
+
+absl::Status Plan::UseCopies(Device gpu, Operator& call) {
+  ASSIGN_OR_RETURN(Backend* const backend, Backend::For(gpu));
+  const std::lock_guard lock(copies_mutex_);
+  for (const Field& field : FieldsOf(call).GivenTensors()) {
+    if (field.role != Role::kConstant) continue;
+    const std::pair key(gpu.cuda_ordinal, field.name);
+    if (!copies_.contains(key)) {
+      ASSIGN_OR_RETURN(copies_[key], backend->Upload(field.tensor()));
+    }
+    field.tensor() = copies_[key];
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Plan::Run(Operator& call, const CallOptions& options) {
+  const std::shared_lock lock(mutex_);
+  RETURN_IF_ERROR(BindLocked(call));
+  ASSIGN_OR_RETURN(const Device device, PrepareCall(call, options, Checker::Tables::kTrust));
+  if (device.is_cuda()) RETURN_IF_ERROR(UseCopies(device, call));
+  ASSIGN_OR_RETURN(Backend* const backend, Backend::For(device));
+  return backend->Run(call, options.stream);
+}
+
+absl::Status Plan::Update(Operator changes, Stream stream) {
+  const std::lock_guard lock(mutex_);
+  RETURN_IF_ERROR(CheckParameters(changes));
+  Operator updated = prototype_;
+  const FieldList fields = FieldsOf(updated);
+  const FieldList changed = FieldsOf(changes).GivenTensors();
+  for (const Field& field : changed) {
+    const Tensor& fresh = field.tensor();
+    Tensor& kept = fields.Find(field.name)->tensor();
+    if (field.role != Role::kConstant || !kept.given()) {
+      return Invalid("an update must have only constants that the plan has, got %s", field.name);
+    }
+    if (fresh.ToString() != kept.ToString()) {
+      return Invalid("%s must keep the plan's dtype and shape (%s), got %s", field.name,
+                     kept.ToString(), fresh.ToString());
+    }
+    RETURN_IF_ERROR(CheckTensor(field));
+    ASSIGN_OR_RETURN(kept, Clone(fresh, Device::Cpu(), stream));
+  }
+  RETURN_IF_ERROR(CheckTables(updated));
+  for (const auto& [key, copy] : copies_) {
+    if (changed.Find(key.second) == nullptr) continue;
+    RETURN_IF_ERROR(RefuseCapture(copy.device, stream, "updating a plan"));
+    RETURN_IF_ERROR(Synchronize(copy.device, stream));
+    // `stream` may be another GPU's.
+    ASSIGN_OR_RETURN(const std::shared_ptr<CUstream_st> own, NewStream(copy.device));
+    RETURN_IF_ERROR(Copy(fields.Find(key.second)->tensor(), copy, own.get()));
+    RETURN_IF_ERROR(Synchronize(copy.device, own.get()));
+  }
+  prototype_ = std::move(updated);
+  return absl::OkStatus();
+}
+
+Operator Plan::Prototype() {
+  const std::shared_lock lock(mutex_);
+  return prototype_;
+}
+
+}  // namespace moeroute::kernels

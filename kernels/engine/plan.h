@@ -1,0 +1,51 @@
+#pragma once
+
+#include <absl/container/flat_hash_map.h>
+
+#include <memory>
+#include <mutex>
+#include <shared_mutex>
+
+#include "kernels/engine/operator.h"
+
+namespace moeroute::kernels {
+
+// An operator whose parameters and constants are checked once and kept. Thread-safe.
+class Plan {
+ public:
+  // `prototype` is a valid call; its inputs may have no rows. Its constants are copied. Of its
+  // inputs only the dtypes and column counts are kept.
+  static absl::StatusOr<std::shared_ptr<Plan>> Create(Operator prototype, Stream stream);
+
+  // Completes `call` with the plan's parameters, and its constants in host memory. The call either
+  // leaves all parameters at their defaults or repeats the plan's, and has no constants.
+  absl::Status Bind(Operator& call);
+
+  // Binds and runs.
+  absl::Status Run(Operator& call, const CallOptions& options);
+
+  // Replaces the constants that `changes` has by others of the same dtype and shape. Waits for
+  // `stream` first. Copies on GPUs keep their addresses, so captured graphs see the new values.
+  absl::Status Update(Operator changes, Stream stream);
+
+  // With inputs of no rows, and constants in host memory.
+  Operator Prototype();
+
+  int64_t constant_bytes() const { return constant_bytes_; }
+
+ private:
+  explicit Plan(Operator prototype) : prototype_(std::move(prototype)) {}
+
+  absl::Status CheckParameters(Operator& call);
+  absl::Status BindLocked(Operator& call);
+  // Swaps the constants of a bound call for their copies on `gpu`.
+  absl::Status UseCopies(Device gpu, Operator& call);
+
+  std::shared_mutex mutex_;  // Runs share it; an update does not.
+  Operator prototype_;
+  int64_t constant_bytes_ = 0;
+  std::mutex copies_mutex_;
+  absl::flat_hash_map<std::pair<int, std::string_view>, Tensor> copies_;  // By GPU and field.
+};
+
+}  // namespace moeroute::kernels
