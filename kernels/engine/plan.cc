@@ -35,12 +35,10 @@ absl::Status CheckTables(Operator& op) {
 absl::StatusOr<std::shared_ptr<Plan>> Plan::Create(Operator prototype, Stream stream) {
   const FieldList tensors = FieldsOf(prototype).GivenTensors();
   RETURN_IF_ERROR(CheckCall(prototype, tensors, Checker::Tables::kTrust).status());
-  int64_t constant_bytes = 0;
   for (const Field& field : tensors) {
     Tensor& tensor = field.tensor();
     if (field.role == Role::kConstant) {
       ASSIGN_OR_RETURN(tensor, Clone(tensor, Device::Cpu(), stream));
-      constant_bytes += DenseBytes(tensor);
     } else if (field.role == Role::kOutput || field.name == "live_rows") {
       tensor = {};
     } else {
@@ -49,9 +47,7 @@ absl::StatusOr<std::shared_ptr<Plan>> Plan::Create(Operator prototype, Stream st
     }
   }
   RETURN_IF_ERROR(CheckTables(prototype));
-  std::shared_ptr<Plan> plan(new Plan(std::move(prototype)));
-  plan->constant_bytes_ = constant_bytes;
-  return plan;
+  return std::shared_ptr<Plan>(new Plan(std::move(prototype)));
 }
 
 absl::Status Plan::CheckParameters(Operator& call) {
@@ -112,13 +108,14 @@ absl::Status Plan::UseCopies(Device gpu, Operator& call) {
   return absl::OkStatus();
 }
 
-absl::Status Plan::Run(Operator& call, const CallOptions& options) {
+absl::Status Plan::Run(Operator& call, const CallOptions& options, bool wait) {
   const std::shared_lock lock(mutex_);
   RETURN_IF_ERROR(BindLocked(call));
   ASSIGN_OR_RETURN(const Device device, PrepareCall(call, options, Checker::Tables::kTrust));
   if (device.is_cuda()) RETURN_IF_ERROR(UseCopies(device, call));
   ASSIGN_OR_RETURN(Backend* const backend, Backend::For(device));
-  return backend->Run(call, options.stream);
+  RETURN_IF_ERROR(backend->Run(call, options.stream));
+  return wait ? Synchronize(device, options.stream) : absl::OkStatus();
 }
 
 absl::Status Plan::Update(Operator changes, Stream stream) {

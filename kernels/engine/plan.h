@@ -21,8 +21,8 @@ class Plan {
   // leaves all parameters at their defaults or repeats the plan's, and has no constants.
   absl::Status Bind(Operator& call);
 
-  // Binds and runs.
-  absl::Status Run(Operator& call, const CallOptions& options);
+  // Binds and runs. With `wait`, no update on another stream can come while the call is queued.
+  absl::Status Run(Operator& call, const CallOptions& options, bool wait = false);
 
   // Replaces the constants that `changes` has by others of the same dtype and shape. Waits for
   // `stream` first. Copies on GPUs keep their addresses, so captured graphs see the new values.
@@ -30,8 +30,6 @@ class Plan {
 
   // With inputs of no rows, and constants in host memory.
   Operator Prototype();
-
-  int64_t constant_bytes() const { return constant_bytes_; }
 
  private:
   explicit Plan(Operator prototype) : prototype_(std::move(prototype)) {}
@@ -43,7 +41,6 @@ class Plan {
 
   std::shared_mutex mutex_;  // Runs share it; an update does not.
   Operator prototype_;
-  int64_t constant_bytes_ = 0;
   std::mutex copies_mutex_;
   absl::flat_hash_map<std::pair<int, std::string_view>, Tensor> copies_;  // By GPU and field.
 };
