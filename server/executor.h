@@ -1,0 +1,41 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "kernels/engine/plan.h"
+
+namespace moeroute::server {
+
+// A device that runs calls. A GPU has one non-blocking stream, which waits for no client. The CPU
+// runs a call on the thread that brought it.
+struct Executor {
+  // Runs a call, through `plan` if that is not null, and waits for it. Thread-safe.
+  absl::Status Run(kernels::Operator& op, kernels::Plan* plan, CallOptions options) const;
+
+  std::string name;
+  std::string uuid;
+  Device device;
+  std::shared_ptr<CUstream_st> stream;
+};
+
+class Executors {
+ public:
+  // Names are "cpu", "cpu:N", "cuda:N" or a GPU's UUID. None means every GPU, or else the CPU.
+  static absl::StatusOr<Executors> Open(std::vector<std::string> names);
+
+  // `field` is what the request calls the UUID.
+  absl::StatusOr<const Executor*> Named(std::string_view field, std::string_view uuid) const;
+  // The GPU that holds the call's tensors, else the device that it asks for, else the first.
+  absl::StatusOr<const Executor*> For(kernels::Operator& op, std::string_view asked_uuid) const;
+
+  const std::vector<Executor>& all() const { return all_; }
+
+ private:
+  std::vector<Executor> all_;
+};
+
+}  // namespace moeroute::server

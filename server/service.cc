@@ -1,0 +1,166 @@
+#include "server/service.h"
+
+#include <absl/functional/bind_front.h>
+
+#include "kernels/engine/tensor_memory.h"
+#include "memory/cuda_ipc.h"
+#include "memory/cuda_vmm.h"
+#include "memory/host.h"
+
+namespace moeroute::server {
+namespace {
+
+absl::Status NeedsSession(std::string_view owner, std::string_view field) {
+  return absl::UnauthenticatedError(
+      absl::StrFormat("call.session_token must be given to use %s.%s, got none", owner, field));
+}
+
+absl::Status ResolveBuffer(Session* session, const kernels::Field& field,
+                           const v1::Tensor& message) {
+  if (session == nullptr) return NeedsSession(field.name, "buffer_id");
+  ASSIGN_OR_RETURN(std::shared_ptr<Buffer> buffer,
+                   session->buffers.Find(message.buffer_id(), field.name));
+  Tensor& tensor = field.tensor();
+  ASSIGN_OR_RETURN(tensor.data,
+                   buffer->region.Slice(field.name, message.offset_bytes(), tensor.span_bytes()));
+  tensor.device = buffer->region.device;
+  tensor.owner = std::move(buffer);
+  return absl::OkStatus();
+}
+
+int64_t ConstantBytes(kernels::Operator& op) {
+  int64_t bytes = 0;
+  for (const kernels::Field& field : kernels::FieldsOf(op).GivenTensors()) {
+    if (field.role == kernels::Role::kConstant) bytes += kernels::DenseBytes(field.tensor());
+  }
+  return bytes;
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Session>> Service::SessionOf(Context context,
+                                                            const std::string& token,
+                                                            std::string_view field) {
+  if (context.peer().starts_with("unix:")) return sessions_.Find(field, token);
+  return absl::PermissionDeniedError(absl::StrCat(
+      field, " must come over a Unix socket, got one over TCP, where tensors are inline"));
+}
+
+absl::Status Service::Run(Context context, kernels::Operator op, const v1::Call& call,
+                          const proto::Message& request, proto::Message& response,
+                          std::string& device_uuid) {
+  std::shared_ptr<Session> session;
+  if (!call.session_token().empty()) {
+    ASSIGN_OR_RETURN(session, SessionOf(context, call.session_token(), "call.session_token"));
+  }
+  std::shared_ptr<kernels::Plan> plan;
+  if (call.plan_id() != 0) {
+    if (session == nullptr) return NeedsSession("call", "plan_id");
+    ASSIGN_OR_RETURN(plan, session->plans.Find(call.plan_id(), "call"));
+  }
+  RETURN_IF_ERROR(proto::Decode(request, op, absl::bind_front(ResolveBuffer, session.get())));
+  ASSIGN_OR_RETURN(const Executor* const executor, executors_.For(op, call.device_uuid()));
+  device_uuid = executor->uuid;
+  int64_t inline_bytes = 0;
+  const auto in_response = [&](std::string_view name,
+                               const Tensor& shape) -> absl::StatusOr<Tensor> {
+    RETURN_IF_ERROR(proto::CountInline(name, shape, inline_bytes));
+    v1::Tensor& message = proto::OutputIn(response, name);
+    proto::Describe(shape, message);
+    return proto::InlineData(shape, message);
+  };
+  for (const kernels::Field& field : kernels::FieldsOf(op).GivenTensors()) {
+    if (field.role != kernels::Role::kOutput || field.tensor().owner != nullptr) continue;
+    ASSIGN_OR_RETURN(field.tensor(), in_response(field.name, field.tensor()));
+  }
+  return executor->Run(op, plan.get(), {.allocate = in_response});
+}
+
+absl::Status Service::Handle(Context /*context*/, const v1::ListDevicesRequest& /*request*/,
+                             v1::ListDevicesResponse& response) const {
+  for (const Executor& executor : executors_.all()) {
+    v1::Device& device = *response.add_devices();
+    device.set_name(executor.name);
+    device.set_uuid(executor.uuid);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<memory::Region> Service::Import(const v1::RegisterBufferRequest& request,
+                                               const memory::Descriptor* descriptor) const {
+  const uint64_t size = request.size_bytes();
+  if (size == 0) return Invalid("size_bytes must be at least 1, got 0");
+  if (descriptor == nullptr && !request.has_cuda_ipc_handle()) {
+    return Invalid("descriptor_id or cuda_ipc_handle must be given, got neither");
+  }
+  if (descriptor != nullptr && request.device_uuid().empty()) {
+    return memory::ImportHost(*descriptor, size);
+  }
+  ASSIGN_OR_RETURN(const Executor* const holder,
+                   executors_.Named("device_uuid", request.device_uuid()));
+  if (!holder->device.is_cuda()) {
+    return Invalid("device_uuid must name a GPU, or be empty for a memfd, got %s", holder->uuid);
+  }
+  return descriptor != nullptr ? memory::ImportVmm(*descriptor, size, holder->device)
+                               : memory::ImportIpc(request.cuda_ipc_handle(), size, holder->device);
+}
+
+absl::Status Service::Handle(Context context, const v1::RegisterBufferRequest& request,
+                             v1::RegisterBufferResponse& response) {
+  ASSIGN_OR_RETURN(const auto session, SessionOf(context, request.session_token()));
+  std::shared_ptr<memory::Descriptor> descriptor;
+  if (request.has_descriptor_id()) {
+    ASSIGN_OR_RETURN(descriptor, session->descriptors.Remove(request.descriptor_id()));
+  }
+  const auto map = [&]() -> absl::StatusOr<std::shared_ptr<Buffer>> {
+    auto buffer = std::make_shared<Buffer>(session->socket);
+    ASSIGN_OR_RETURN(buffer->region, Import(request, descriptor.get()));
+    return sessions_.reaper().Adopt(std::move(buffer));
+  };
+  ASSIGN_OR_RETURN(const uint64_t id, session->buffers.Add(request.size_bytes(), map));
+  response.set_buffer_id(id);
+  return absl::OkStatus();
+}
+
+absl::Status Service::Handle(Context context, const v1::ReleaseBufferRequest& request,
+                             v1::ReleaseBufferResponse& /*response*/) {
+  ASSIGN_OR_RETURN(const auto session, SessionOf(context, request.session_token()));
+  ASSIGN_OR_RETURN(std::shared_ptr<Buffer> buffer, session->buffers.Remove(request.buffer_id()));
+  const std::future<void> unmapped = buffer->unmapped.get_future();
+  buffer.reset();
+  unmapped.wait();
+  return absl::OkStatus();
+}
+
+absl::Status Service::Handle(Context context, const v1::CreatePlanRequest& request,
+                             v1::CreatePlanResponse& response) {
+  ASSIGN_OR_RETURN(const auto session, SessionOf(context, request.session_token()));
+  ASSIGN_OR_RETURN(kernels::Operator op,
+                   proto::Decode(request.operation(), absl::bind_front(ResolveBuffer, session.get())));
+  ASSIGN_OR_RETURN(const Executor* const executor, executors_.For(op, ""));
+  const auto create = [&]() -> absl::StatusOr<std::shared_ptr<kernels::Plan>> {
+    ASSIGN_OR_RETURN(auto plan, kernels::Plan::Create(op, executor->stream.get()));
+    return sessions_.reaper().Adopt(std::move(plan));
+  };
+  ASSIGN_OR_RETURN(const uint64_t id, session->plans.Add(ConstantBytes(op), create));
+  response.set_plan_id(id);
+  return absl::OkStatus();
+}
+
+absl::Status Service::Handle(Context context, const v1::UpdatePlanRequest& request,
+                             v1::UpdatePlanResponse& /*response*/) {
+  ASSIGN_OR_RETURN(const auto session, SessionOf(context, request.session_token()));
+  ASSIGN_OR_RETURN(const auto plan, session->plans.Find(request.plan_id()));
+  ASSIGN_OR_RETURN(kernels::Operator op,
+                   proto::Decode(request.operation(), absl::bind_front(ResolveBuffer, session.get())));
+  ASSIGN_OR_RETURN(const Executor* const executor, executors_.For(op, ""));
+  return plan->Update(std::move(op), executor->stream.get());
+}
+
+absl::Status Service::Handle(Context context, const v1::ReleasePlanRequest& request,
+                             v1::ReleasePlanResponse& /*response*/) {
+  ASSIGN_OR_RETURN(const auto session, SessionOf(context, request.session_token()));
+  return session->plans.Remove(request.plan_id()).status();
+}
+
+}  // namespace moeroute::server
