@@ -1,0 +1,80 @@
+#include "client/link.h"
+
+#include <absl/strings/numbers.h>
+#include <grpcpp/create_channel.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+
+#include "client/fork_guard.h"
+#include "kernels/cuda/runtime.h"
+#include "memory/descriptor_socket.h"
+#include "proto/wire_limits.h"
+
+namespace moeroute::client {
+
+Link::Link(proto::Address address, absl::Duration timeout)
+    : address_(std::move(address)), timeout_(timeout) {
+  grpc::ChannelArguments arguments;
+  arguments.SetMaxReceiveMessageSize(proto::kMaxMessageBytes);
+  // A shared subchannel would pass on its back-off from the server's last run.
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  stub_ = v1::Routing::NewStub(
+      grpc::CreateCustomChannel(address_.Target(), grpc::InsecureChannelCredentials(), arguments));
+}
+
+Link::~Link() { ForgetSocket(socket_.get()); }
+
+absl::Status Link::Open() {
+  ASSIGN_OR_RETURN(devices_, Call(&Stub::ListDevices, v1::ListDevicesRequest()));
+  if (!address_.is_unix()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(socket_, memory::Connect(address_.SessionPath()));
+  WatchSocket(socket_.get());
+  ASSIGN_OR_RETURN(memory::Packet greeting, memory::Receive(socket_, timeout_));
+  token_ = std::move(greeting.bytes);
+  return absl::OkStatus();
+}
+
+absl::Status Link::Noted(const absl::Status& status) {
+  using enum absl::StatusCode;
+  const absl::StatusCode code = status.code();
+  // The server itself gives these, once it has finished with the call.
+  if (code == kOk || code == kInvalidArgument || code == kOutOfRange || code == kNotFound ||
+      code == kResourceExhausted) {
+    return status;
+  }
+  failed_ = true;
+  const bool gone = code == kUnauthenticated || code == kCancelled;
+  return {gone ? kUnavailable : code,
+          absl::StrCat("server at ", address_.ToString(), ": ", status.message())};
+}
+
+absl::StatusOr<uint64_t> Link::SendDescriptor(const memory::Descriptor& descriptor) {
+  const std::lock_guard lock(socket_mutex_);
+  if (failed_) return Noted(absl::UnavailableError("another call on this connection failed"));
+  RETURN_IF_ERROR(Noted(memory::Send(socket_, "d", descriptor.get())));
+  const absl::StatusOr<memory::Packet> answer = memory::Receive(socket_, timeout_);
+  RETURN_IF_ERROR(Noted(answer.status()));
+  uint64_t id = 0;
+  if (absl::SimpleAtoi(answer->bytes, &id) && id != 0) return id;
+  return absl::ResourceExhaustedError("the server has no room for another descriptor");
+}
+
+bool Link::HangUp(absl::Duration timeout) {
+  if (!has_session()) return true;
+  shutdown(socket_.get(), SHUT_WR);
+  return memory::AwaitHangUp(socket_, timeout);
+}
+
+bool Link::Usable() const {
+  return !failed_ && !(has_session() && memory::AwaitHangUp(socket_, absl::ZeroDuration()));
+}
+
+std::string Link::UuidOnServer(Device gpu) const {
+  const std::string uuid = kernels::GpuUuid(gpu).value_or("");
+  return std::ranges::count(devices_.devices(), uuid, &v1::Device::uuid) > 0 ? uuid : "";
+}
+
+}  // namespace moeroute::client

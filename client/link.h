@@ -1,0 +1,63 @@
+#pragma once
+
+#include <grpcpp/client_context.h>
+
+#include <atomic>
+#include <mutex>
+
+#include "memory/descriptor.h"
+#include "proto/address.h"
+#include "proto/convert.h"
+#include "proto/routing.grpc.pb.h"
+
+namespace moeroute::client {
+
+using Stub = v1::Routing::Stub;
+
+// A gRPC channel to one run of a server and, over a Unix socket, a session with it. Thread-safe.
+class Link {
+ public:
+  Link(proto::Address address, absl::Duration timeout);
+  ~Link();
+
+  absl::Status Open();
+
+  template <class Request, class Response>
+  absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
+                                                             Response*),
+                                const Request& request) {
+    grpc::ClientContext context;
+    context.set_deadline(absl::ToChronoTime(absl::Now() + timeout_));
+    Response response;
+    RETURN_IF_ERROR(Noted(proto::FromGrpc((*stub_.*method)(&context, request, &response))));
+    return response;
+  }
+
+  // Returns the id that RegisterBuffer takes.
+  absl::StatusOr<uint64_t> SendDescriptor(const memory::Descriptor& descriptor);
+
+  // Ends the session, and says whether the server has let go of all its memory by `timeout`.
+  bool HangUp(absl::Duration timeout);
+
+  // Whether the server's answer to something is unknown. It may still be using shared memory.
+  bool failed() const { return failed_; }
+  bool Usable() const;
+  bool has_session() const { return socket_.valid(); }
+  const std::string& token() const { return token_; }
+  // The GPU's UUID if the server has that GPU, else empty.
+  std::string UuidOnServer(Device gpu) const;
+
+ private:
+  absl::Status Noted(const absl::Status& status);
+
+  proto::Address address_;
+  absl::Duration timeout_;
+  std::unique_ptr<Stub> stub_;
+  v1::ListDevicesResponse devices_;
+  std::mutex socket_mutex_;
+  memory::Descriptor socket_;
+  std::string token_;
+  std::atomic<bool> failed_ = false;
+};
+
+}  // namespace moeroute::client

@@ -1,0 +1,77 @@
+#include "client/remote.h"
+
+#include "client/fork_guard.h"
+#include "client/transfer.h"
+
+namespace moeroute {
+namespace client {
+namespace {
+
+template <class Request, class Response>
+absl::Status Exchange(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Response*),
+                      Connection& connection, v1::Call call, kernels::Operator& op, Stream stream) {
+  Request request;
+  *request.mutable_call() = std::move(call);
+  Transfer transfer(connection, stream);
+  RETURN_IF_ERROR(transfer.Send(op, request));
+  ASSIGN_OR_RETURN(Response response, connection.link().Call(method, request));
+  return transfer.Collect(response);
+}
+
+#define MOEROUTE_METHOD(Op) \
+  auto MethodFor(const Op& /*op*/) { return &Stub::Op; }
+MOEROUTE_OPERATORS(MOEROUTE_METHOD)
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Connection>> RemoteRouter::Connect() {
+  RETURN_IF_ERROR(RefuseIfForked());
+  Connection::SweepEnded();
+  const std::lock_guard lock(mutex_);
+  if (closed_) return absl::FailedPreconditionError("the router has been closed");
+  if (connection_ == nullptr || !connection_->link().Usable()) {
+    connection_ = nullptr;
+    ASSIGN_OR_RETURN(connection_, Connection::Open(address_, options_.timeout));
+  }
+  return connection_;
+}
+
+void RemoteRouter::Close() {
+  if (!RefuseIfForked().ok()) return;
+  const std::lock_guard lock(mutex_);
+  closed_ = true;
+  connection_ = nullptr;
+}
+
+absl::Status RemoteRouter::Call(Connection& connection, kernels::Operator& op, uint64_t plan_id,
+                                Stream stream) const {
+  v1::Call call;
+  call.set_session_token(connection.link().token());
+  call.set_device_uuid(options_.device_uuid);
+  call.set_plan_id(plan_id);
+  return std::visit(
+      [&](const auto& which) {
+        return Exchange(MethodFor(which), connection, std::move(call), op, stream);
+      },
+      op);
+}
+
+absl::Status RemoteRouter::Run(kernels::Operator& op, const CallOptions& options) {
+  ASSIGN_OR_RETURN(const std::shared_ptr<Connection> connection, Connect());
+  RETURN_IF_ERROR(kernels::PrepareCall(op, options).status());
+  return Call(*connection, op, 0, options.stream);
+}
+
+}  // namespace client
+
+absl::StatusOr<Router> Router::Connect(std::string_view address, const ConnectOptions& options) {
+  if (options.timeout <= absl::ZeroDuration()) {
+    return Invalid("timeout must be positive, got %s", absl::FormatDuration(options.timeout));
+  }
+  ASSIGN_OR_RETURN(proto::Address parsed, proto::Address::Parse(address));
+  auto remote = std::make_shared<client::RemoteRouter>(std::move(parsed), options);
+  RETURN_IF_ERROR(remote->Connect().status());
+  return Router(std::move(remote));
+}
+
+}  // namespace moeroute

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+
+#include "client/connection.h"
+#include "client/router.h"
+
+namespace moeroute::client {
+
+// Sends calls to whichever server is at an address now.
+class RemoteRouter : public RouterRunner, public std::enable_shared_from_this<RemoteRouter> {
+ public:
+  RemoteRouter(proto::Address address, ConnectOptions options)
+      : address_(std::move(address)), options_(std::move(options)) {}
+
+  absl::Status Run(kernels::Operator& op, const CallOptions& options) override;
+  absl::StatusOr<std::shared_ptr<PlanRunner>> MakePlan(kernels::Operator prototype,
+                                                       Stream stream) override;
+  void Close() override;
+
+  // The current connection, or a new one if that has failed or its server has gone.
+  absl::StatusOr<std::shared_ptr<Connection>> Connect();
+  // Runs a call that has been checked and has all its outputs.
+  absl::Status Call(Connection& connection, kernels::Operator& op, uint64_t plan_id,
+                    Stream stream) const;
+
+ private:
+  const proto::Address address_;
+  const ConnectOptions options_;
+  std::mutex mutex_;
+  std::shared_ptr<Connection> connection_;
+  bool closed_ = false;
+};
+
+}  // namespace moeroute::client

@@ -1,0 +1,105 @@
+#include "client/fork_guard.h"
+#include "client/remote.h"
+#include "kernels/engine/plan.h"
+#include "kernels/engine/tensor_memory.h"
+
+namespace moeroute::client {
+namespace {
+
+using kernels::Field;
+using kernels::Operator;
+
+absl::Status EncodeInline(Operator op, v1::Operation& operation) {
+  int64_t bytes = 0;
+  return proto::Encode(op, operation, [&](const Field& field, v1::Tensor& message) {
+    RETURN_IF_ERROR(proto::CountInline(field.name, field.tensor(), bytes));
+    return kernels::Copy(field.tensor(), proto::InlineData(field.tensor(), message), nullptr);
+  });
+}
+
+// The client keeps the plan too. So it knows the outputs' shapes, can make the plan again in a new
+// session, and without a session sends the constants with each call.
+class RemotePlan : public PlanRunner {
+ public:
+  RemotePlan(std::shared_ptr<RemoteRouter> router, std::shared_ptr<kernels::Plan> plan)
+      : router_(std::move(router)), plan_(std::move(plan)) {}
+  RemotePlan(const RemotePlan&) = delete;
+
+  ~RemotePlan() override {
+    const std::shared_ptr<Connection> connection = known_to_.lock();
+    if (!RefuseIfForked().ok() || connection == nullptr || !connection->link().Usable()) return;
+    connection->link()
+        .Call(&Stub::ReleasePlan, Naming<v1::ReleasePlanRequest>(*connection))
+        .IgnoreError();
+  }
+
+  // 0 without a session.
+  absl::StatusOr<uint64_t> IdOn(const std::shared_ptr<Connection>& connection) {
+    if (!connection->link().has_session()) return 0;
+    const std::lock_guard lock(mutex_);
+    if (known_to_.lock() == connection) return id_;
+    v1::CreatePlanRequest request;
+    request.set_session_token(connection->link().token());
+    RETURN_IF_ERROR(EncodeInline(plan_->Prototype(), *request.mutable_operation()));
+    ASSIGN_OR_RETURN(const auto response, connection->link().Call(&Stub::CreatePlan, request));
+    known_to_ = connection;
+    return id_ = response.plan_id();
+  }
+
+  absl::Status Run(Operator& op, const CallOptions& options) override {
+    ASSIGN_OR_RETURN(const std::shared_ptr<Connection> connection, router_->Connect());
+    RETURN_IF_ERROR(plan_->Bind(op));
+    RETURN_IF_ERROR(kernels::PrepareCall(op, options, kernels::Checker::Tables::kTrust).status());
+    ASSIGN_OR_RETURN(const uint64_t id, IdOn(connection));
+    for (const Field& field : kernels::FieldsOf(op)) {
+      if (id != 0 && field.role == kernels::Role::kConstant) field.tensor() = {};
+    }
+    return router_->Call(*connection, op, id, options.stream);
+  }
+
+  absl::Status Update(Operator changes, Stream stream) override {
+    RETURN_IF_ERROR(RefuseIfForked());
+    const std::lock_guard lock(mutex_);
+    RETURN_IF_ERROR(plan_->Update(changes, stream));
+    const std::shared_ptr<Connection> connection = known_to_.lock();
+    if (connection == nullptr) return absl::OkStatus();
+    Operator updated = plan_->Prototype();
+    const kernels::FieldList changed = kernels::FieldsOf(changes).GivenTensors();
+    for (const Field& field : kernels::FieldsOf(updated).GivenTensors()) {
+      if (changed.Find(field.name) == nullptr) field.tensor() = {};
+    }
+    auto request = Naming<v1::UpdatePlanRequest>(*connection);
+    RETURN_IF_ERROR(EncodeInline(std::move(updated), *request.mutable_operation()));
+    // If the server missed it, the next call makes the plan again from the client's copy.
+    if (!connection->link().Call(&Stub::UpdatePlan, request).ok()) known_to_.reset();
+    return absl::OkStatus();
+  }
+
+ private:
+  template <class Request>
+  Request Naming(Connection& connection) const {
+    Request request;
+    request.set_session_token(connection.link().token());
+    request.set_plan_id(id_);
+    return request;
+  }
+
+  std::shared_ptr<RemoteRouter> router_;
+  std::shared_ptr<kernels::Plan> plan_;
+  std::mutex mutex_;
+  std::weak_ptr<Connection> known_to_;
+  uint64_t id_ = 0;
+};
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<PlanRunner>> RemoteRouter::MakePlan(Operator prototype,
+                                                                   Stream stream) {
+  ASSIGN_OR_RETURN(const std::shared_ptr<Connection> connection, Connect());
+  ASSIGN_OR_RETURN(auto kept, kernels::Plan::Create(std::move(prototype), stream));
+  auto plan = std::make_shared<RemotePlan>(shared_from_this(), std::move(kept));
+  RETURN_IF_ERROR(plan->IdOn(connection).status());
+  return plan;
+}
+
+}  // namespace moeroute::client
