@@ -15,4 +15,7 @@ inline constexpr int kRoutesForOneBlock = 512;
 // pass adds up every tile's counts, so beyond it a pass in between does that once.
 inline constexpr int kTilesWithoutScan = 64;
 
+// The route counts after which another kernel or tiling takes over, for the tests.
+inline constexpr int kGroupThresholds[] = {512, 4096, 8192, 16384, 32768, 65536, 131072};
+
 }  // namespace moeroute::kernels

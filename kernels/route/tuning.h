@@ -9,4 +9,7 @@ inline constexpr int kMaxFusedRows = 128;
 // One block takes this many rows by itself; more are spread over a cluster.
 inline constexpr int kRowsForOneBlock = 8;
 
+// For the tests.
+inline constexpr int kRouteThresholds[] = {kRowsForOneBlock, kMaxFusedRows};
+
 }  // namespace moeroute::kernels

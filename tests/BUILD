@@ -1,0 +1,27 @@
+load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
+
+cc_library(
+    name = "reference",
+    srcs = glob(["reference/*.cc"]),
+    hdrs = glob(["reference/*.h"]),
+    deps = ["//kernels/engine"],
+)
+
+cc_library(
+    name = "support",
+    srcs = glob(["support/*.cc"]),
+    hdrs = glob(["support/*.h"]),
+    visibility = ["//bench:__pkg__"],
+    deps = [":reference", "//client"],
+)
+
+# One program, so that the bundle carries the kernels once more rather than once a suite.
+cc_test(
+    name = "moeroute-tests",
+    size = "large",
+    srcs = glob(["*.cc", "conformance/*", "service/*"]),
+    data = ["//server:moeroute-server"],
+    env = {"MOEROUTE_SERVER": "$(rootpath //server:moeroute-server)"},
+    visibility = ["//:product"],
+    deps = [":support", "//server", "@conda//:gtest_main", "@conda//:hwy"],
+)

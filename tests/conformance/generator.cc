@@ -1,0 +1,226 @@
+#include "tests/conformance/generator.h"
+
+#include <cmath>
+
+namespace moeroute::test {
+
+using enum ScoringFunc;
+
+int64_t Generator::Between(int64_t low, int64_t high) {
+  return std::uniform_int_distribution<int64_t>(low, high)(random_);
+}
+
+int64_t Generator::DivisorOf(int64_t number, int64_t most) {
+  int64_t divisor = Between(1, std::min(number, most));
+  while (number % divisor != 0) --divisor;
+  return divisor;
+}
+
+int64_t Generator::RanksFor(int64_t experts) {
+  return experts % 8 == 0 && Sometimes() ? 8 * DivisorOf(experts / 8, 16) : DivisorOf(experts, 8);
+}
+
+Tensor Generator::Logits(int64_t rows, int64_t experts, bool coarse) {
+  const int64_t gap = OneOf({0, 0, 1, 4, 7});
+  Tensor logits = NormalMatrix(random_, rows, experts + gap, FloatType());
+  logits.shape[1] = experts;
+  logits.row_stride = experts + gap;
+  for (int64_t row = 0; row < rows; ++row) {
+    const double grid = coarse || Sometimes(4) ? OneOf({1, 8}) : 0;  // For many ties.
+    const int wild_one_in = Sometimes(4) ? OneOf({1, 2, 50}) : 0;
+    for (int64_t e = 0; e < experts; ++e) {
+      if (grid > 0) Set(logits, row, e, std::round(At(logits, row, e) * grid) / grid);
+      if (wild_one_in == 0 || !Sometimes(wild_one_in)) continue;
+      Set(logits, row, e, OneOf<double>({NAN, INFINITY, -INFINITY, -0.0, 39.5, -39.5, 40, -50, 200, -200, 1e30}));
+    }
+  }
+  return logits;
+}
+
+Tensor Generator::Bias(int64_t experts, DType dtype) {
+  if (Sometimes(3)) return {};
+  if (Sometimes(6)) return VectorOf(Values(experts, OneOf({0, -2})), dtype);
+  Tensor bias = NormalVector(random_, experts, OneOf({0.1, 1.0}), dtype);
+  if (Sometimes(6)) Set(bias, Between(0, experts - 1), 0, OneOf<double>({NAN, INFINITY, -INFINITY}));
+  return bias;
+}
+
+Tensor Generator::Padding(int64_t rows) {
+  if (!Sometimes(3)) return {};
+  const DType dtype = OneOf({DType::kBool, DType::kUint8});
+  Values flags(rows);
+  for (double& flag : flags) flag = OneOf({0, 0, dtype == DType::kBool ? 1 : 200});
+  return VectorOf(flags, dtype);
+}
+
+Tensor Generator::LiveRows(int64_t rows) {
+  if (!Sometimes(4)) return {};
+  return VectorOf({static_cast<double>(Between(-1, rows + 1))}, DType::kInt32);
+}
+
+Tensor Generator::Ids(int64_t rows, int64_t columns, int64_t experts) {
+  const int64_t lowest = Sometimes(4) ? std::max<int64_t>(experts - 3, 0) : 0;
+  const auto count = static_cast<double>(experts);
+  Values ids(rows * columns);
+  for (double& id : ids) {
+    id = Sometimes(20) ? OneOf<double>({-1, -7, count, 0x1p31 - 1, 0x1p32 + 0x1p31})
+                       : static_cast<double>(Between(lowest, experts - 1));
+  }
+  return MatrixOf(columns, ids, IdType());
+}
+
+Tensor Generator::ExpertMap(int64_t experts) {
+  if (Sometimes()) return {};
+  Values map(experts);
+  for (double& local : map) local = static_cast<double>(Sometimes(3) ? -1 : Between(0, experts));
+  return VectorOf(map, DType::kInt32);
+}
+
+MapExperts Generator::Replicas(int64_t experts) {
+  const int64_t width = Between(1, 4);
+  const int64_t physical = std::min<int64_t>(experts + Between(0, 40), 4000);
+  Values map(experts * width, -1);
+  Values counts(experts);
+  for (int64_t e = 0; e < experts; ++e) {
+    const int64_t count = Between(0, width);
+    counts[e] = static_cast<double>(count);
+    for (int64_t i = 0; i < count; ++i) map[e * width + i] = static_cast<double>(Between(0, physical - 1));
+  }
+  return {.logical_to_physical_map = MatrixOf(width, map, IdType()),
+          .logical_replica_count = VectorOf(counts, IdType()), .num_physical_experts = physical};
+}
+
+Route Generator::Selection(bool grouped, ScoringFunc scoring) {
+  RouterConfig config = {.num_experts = experts_, .topk = topk_, .scoring_func = scoring,
+                         .renormalize = Sometimes(), .routed_scaling_factor = OneOf({1.0, 2.5, -0.3})};
+  // With hundreds of picks, only coarse logits leave the reference gaps that it can be sure of.
+  const bool many = !grouped && topk_ > 64;
+  Route op = {.logits = Logits(rows_, experts_, many), .is_padding = Padding(rows_),
+              .live_rows = LiveRows(rows_), .ids_dtype = IdType()};
+  if (!many) op.bias = Bias(experts_, grouped ? FloatType() : DType::kFloat32);
+  if (grouped) {
+    config.num_expert_group = DivisorOf(experts_, 32);
+    config.topk_group = Between(1, config.num_expert_group);
+    const int64_t size = experts_ / config.num_expert_group;
+    config.topk = std::min<int64_t>({topk_, size * config.topk_group, 32});
+    config.group_score = size == 1 ? GroupScore::kMax : OneOf({GroupScore::kAuto, GroupScore::kTop2Sum, GroupScore::kMax});
+  } else {
+    config.select_on_logits = !op.bias.given() && Sometimes();
+  }
+  op.config = config;
+  return op;
+}
+
+void Generator::Fill(GroupedTopk& op) {
+  const Route route = Selection(true, OneOf({kNone, kSigmoid, kSoftmax}));
+  const RouterConfig& config = route.config;
+  op = {route.logits, route.bias, route.is_padding, route.live_rows, config.num_expert_group,
+        config.topk_group, config.topk, config.renormalize, config.routed_scaling_factor,
+        config.scoring_func, config.group_score,
+        experts_ <= 256 && Sometimes() ? Precision::kInput : Precision::kFp32, route.ids_dtype};
+}
+
+template <ScoringFunc kScoring>
+void Generator::Fill(FlatTopk<kScoring>& op) {
+  const Route route = Selection(false, kScoring);
+  op = {route.logits, route.bias, route.is_padding, route.live_rows, topk_, route.config.renormalize,
+        route.config.routed_scaling_factor, route.config.select_on_logits, route.ids_dtype};
+}
+
+void Generator::Fill(TopkHash& op) {
+  const int64_t vocabulary = Between(1, 50);
+  op = {Logits(rows_, experts_, false), Ids(rows_, 1, vocabulary), Ids(vocabulary, topk_, experts_),
+        Padding(rows_), LiveRows(rows_), Sometimes(), 1.5, IdType()};
+  op.input_ids.rank = 1;
+}
+
+void Generator::Fill(Balanced& op) {
+  const int64_t ranks = DivisorOf(experts_, 64);
+  const int64_t topn = Sometimes() ? 0 : Between((topk_ + ranks - 1) / ranks, experts_ / ranks);
+  op = {LiveRows(rows_), rows_, experts_, topk_, ranks, Between(0, ranks - 1), topn, IdType()};
+}
+
+void Generator::Fill(MapExperts& op) {
+  op = Replicas(experts_);
+  op.topk_ids = Ids(rows_, topk_, experts_);
+  op.is_padding = Padding(rows_);
+  op.live_rows = LiveRows(rows_);
+}
+
+void Generator::Fill(AppendSharedExperts& op) {
+  const int64_t experts = std::min<int64_t>(experts_, 4000);
+  const bool per_rank = Sometimes();
+  const int64_t ranks = DivisorOf(experts, 16);
+  op = {NormalMatrix(random_, rows_, topk_, DType::kFloat32), Ids(rows_, topk_, experts), Padding(rows_),
+        LiveRows(rows_), experts, per_rank ? 1 : OneOf({0, 1, 2, 40}), 0.25, per_rank, ranks, Between(0, ranks - 1)};
+}
+
+void Generator::Fill(DispatchLayout& op) {
+  op = {Ids(rows_, topk_, experts_), LiveRows(rows_), experts_, RanksFor(experts_)};
+}
+
+void Generator::Fill(DispatchPlan& op) {
+  const int64_t ranks = DivisorOf(experts_, 64);
+  op = {Ids(rows_, topk_, experts_), NormalMatrix(random_, rows_, topk_, DType::kFloat32),
+        LiveRows(rows_), ranks, experts_ / ranks};
+}
+
+void Generator::Fill(AlignBlockSize& op) {
+  op = {Ids(rows_, topk_, experts_), ExpertMap(experts_), LiveRows(rows_), experts_,
+        OneOf({1, 2, 3, 16, 64, 100}), Sometimes()};
+}
+
+void Generator::Fill(Route& op) {
+  const bool grouped = experts_ % 2 == 0 && Sometimes();
+  op = Selection(grouped, grouped ? OneOf({kSigmoid, kSoftmax}) : OneOf({kSigmoid, kSoftmax, kSqrtSoftplus}));
+  if (!grouped && Sometimes(5)) {
+    TopkHash hash;
+    Fill(hash);
+    op.config = {.num_experts = experts_, .topk = topk_, .scoring_func = kSqrtSoftplus,
+                 .renormalize = hash.renormalize, .hash_routing = true};
+    op.bias = {};
+    op.input_ids = hash.input_ids;
+    op.tid2eid = hash.tid2eid;
+  }
+  AddStages(op);
+}
+
+void Generator::AddStages(Route& op) {
+  const int64_t logical = op.config.num_experts;
+  int64_t experts = logical;
+  if (Sometimes(3)) {
+    const MapExperts replicas = Replicas(experts);
+    op.logical_to_physical_map = replicas.logical_to_physical_map;
+    op.logical_replica_count = replicas.logical_replica_count;
+    experts = op.num_physical_experts = replicas.num_physical_experts;
+  }
+  op.ep_size = RanksFor(experts);
+  op.ep_rank = Between(0, op.ep_size - 1);
+  op.balanced = logical % op.ep_size == 0 && Sometimes(6);
+  op.topn_per_rank = op.balanced && Sometimes() ? logical / op.ep_size : 0;
+  op.record_load = Sometimes();
+  if (experts < 3900 && Sometimes()) {
+    op.shared_per_rank = Sometimes();
+    op.num_shared_experts = op.shared_per_rank ? 1 : Between(1, 2);
+    op.shared_weight = 0.5;
+    experts += op.shared_per_rank ? op.ep_size : op.num_shared_experts;
+  }
+  op.dispatch_layout = experts % op.ep_size == 0 && Sometimes();
+  op.dispatch_plan = Sometimes();
+  if (Sometimes(4)) return;
+  op.block_size = OneOf({1, 3, 64});
+  op.expert_map = ExpertMap(experts);
+  op.map_after = Sometimes();
+}
+
+Operator Generator::Call(size_t kind) {
+  experts_ = Sometimes() ? Between(1, OneOf({12, 300, 1100})) : OneOf({8, 64, 128, 160, 256, 384, 512, 896, 1024, 4096});
+  topk_ = Between(1, std::min<int64_t>(experts_, OneOf({2, 8, 8, 8, 32, 32, 40, 4096})));
+  rows_ = Between(0, std::min<int64_t>(OneOf({3, 20, 150, 700}), 40000 / experts_));
+#define MOEROUTE_BLANK(Op) Op(),
+  Operator op = std::vector<Operator>{MOEROUTE_OPERATORS(MOEROUTE_BLANK)}.at(kind);
+  std::visit([this](auto& call) { Fill(call); }, op);
+  return op;
+}
+
+}  // namespace moeroute::test

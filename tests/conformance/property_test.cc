@@ -1,0 +1,89 @@
+// Seeded random calls, and both sides of every size at which another kernel is chosen.
+#include "kernels/group/tuning.h"
+#include "kernels/route/tuning.h"
+#include "kernels/select/tuning.h"
+#include "tests/conformance/generator.h"
+#include "tests/conformance/ways.h"
+
+namespace moeroute::test {
+namespace {
+
+// A local call is quick, so it gets more cases.
+TEST_P(Conformance, RandomCallsOfEveryOperator) {
+  constexpr size_t kKinds = std::variant_size_v<Operator>;
+  for (uint64_t seed = 0; seed < (remote() ? 4 : 80) * kKinds && !HasFailure(); ++seed) {
+    Generator generate(seed);
+    const Operator op = generate.Call(seed % kKinds);
+    SCOPED_TRACE(absl::StrCat("seed ", seed, ": ", kernels::NameOfOperator(op)));
+    misalignment_ = generate.Between(0, 2) / 2;
+    RunDecidable(op, generate.random());
+  }
+}
+
+TEST_P(Conformance, RealModelsRouters) {
+  Random random(1);
+  for (const Model& model : Models()) {
+    SCOPED_TRACE(model.name);
+    for (const int64_t rows : {5, 200}) {
+      Route op = RouteFor(model, rows, DType::kBfloat16, random);
+      op.block_size = 64;
+      RunDecidable(op, random);
+    }
+  }
+}
+
+TEST_P(Conformance, ExpertCountsAroundEachSelectionKernel) {
+  Random random(2);
+  for (const kernels::SelectTuning& tuning : kernels::kSelectTunings) {
+    const int64_t most = tuning.per_lane > 0 ? 32 * tuning.per_lane : 4088;
+    for (const int64_t experts : {most, most + 8}) {
+      for (const auto& [groups, topk] : {std::pair(1, 8), {1, 32}, {1, 33}, {8, 9}}) {
+        SCOPED_TRACE(absl::StrCat(experts, " experts, ", groups, " groups, top ", topk));
+        const Model model = {"", {experts, topk, groups, (groups + 1) / 2, ScoringFunc::kSigmoid}, true};
+        RunDecidable(RouteFor(model, 7, DType::kFloat32, random), random);
+      }
+    }
+  }
+}
+
+TEST_P(Conformance, RowCountsAroundEachRouteKernel) {
+  Generator generate(3);
+  for (const int64_t most : kernels::kRouteThresholds) {
+    for (const int64_t rows : {most, most + 1}) {
+      for (int variant = 0; variant < (remote() ? 1 : 4); ++variant) {
+        SCOPED_TRACE(absl::StrCat(rows, " rows, variant ", variant));
+        Route op = RouteFor(Models()[variant], rows, DType::kBfloat16, generate.random());
+        op.block_size = 64;
+        if (variant > 0) generate.AddStages(op);
+        RunDecidable(op, generate.random());
+      }
+    }
+  }
+}
+
+TEST_P(Conformance, RouteCountsAroundEachGroupingKernel) {
+  Generator generate(4);
+  for (const int64_t most : kernels::kGroupThresholds) {
+    for (const int64_t rows : {most / 4, most / 4 + 1}) {
+      for (const int64_t experts : {256, 2048, 2064, 4096}) {
+        if (remote() && experts != 256) continue;
+        SCOPED_TRACE(absl::StrCat(rows, " rows of 4, ", experts, " experts"));
+        const Tensor ids = generate.Ids(rows, 4, experts);
+        Run(AlignBlockSize{.topk_ids = ids, .num_experts = experts, .block_size = 16});
+        Run(DispatchLayout{ids, {}, experts, 16});
+        Run(DispatchPlan{ids, NormalMatrix(generate.random(), rows, 4, DType::kFloat32), {}, 8, experts / 8});
+      }
+    }
+  }
+}
+
+TEST_P(Conformance, MoreRowsThanTheGpuHasWarps) {
+  Generator generate(5);
+  Route op = RouteFor({"", {24, 3, 4, 2, ScoringFunc::kSigmoid}, true}, 50000, DType::kFloat16, generate.random());
+  op.live_rows = VectorOf({49990}, DType::kInt32);
+  op.block_size = 32;
+  RunDecidable(op, generate.random());
+}
+
+}  // namespace
+}  // namespace moeroute::test

@@ -1,0 +1,59 @@
+// Child processes for tests and benchmarks.
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstdint>
+#include <cstdio>
+#include <string>
+#include <vector>
+
+namespace moeroute::test {
+
+// Stopped by SIGTERM when this goes, or when its parent dies.
+class Process {
+ public:
+  explicit Process(const std::vector<std::string>& command);
+  Process(const Process&) = delete;
+  ~Process();
+
+  // Reads its output up to a line that holds `marker`, and returns the rest of that line.
+  std::string AwaitLine(const std::string& marker);
+  // Returns the status as waitpid() gives it.
+  int Stop(int signal);
+
+  pid_t pid() const { return pid_; }
+  int OpenDescriptors() const;
+  int MappedMemfds() const;
+  double ResidentMebibytes() const;
+  double CpuSeconds() const;
+
+ private:
+  pid_t pid_ = -1;
+  FILE* output_ = nullptr;
+};
+
+class TemporaryFolder {
+ public:
+  TemporaryFolder();
+  TemporaryFolder(const TemporaryFolder&) = delete;
+  ~TemporaryFolder();
+
+  const std::string& path() const { return path_; }
+
+ private:
+  std::string path_ = "/tmp/moeroute-test-XXXXXX";  // Short enough for a socket.
+};
+
+// moeroute-server on a Unix socket and a loopback port. The program is $MOEROUTE_SERVER, or else
+// the one beside this one.
+class ServerProcess : private TemporaryFolder, public Process {
+ public:
+  // With `socket`, it listens there rather than in a new folder.
+  explicit ServerProcess(const std::string& devices, const std::string& socket = "");
+
+  const std::string unix_address;
+  const std::string tcp_address;
+};
+
+}  // namespace moeroute::test
