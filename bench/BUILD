@@ -1,0 +1,8 @@
+load("@rules_cc//cc:defs.bzl", "cc_binary")
+
+cc_binary(
+    name = "moeroute-bench",
+    srcs = glob(["*.cc", "*.h"]),
+    visibility = ["//:product"],
+    deps = ["//proto:wire", "//tests:support", "@conda//:hwy"],
+)

@@ -1,0 +1,46 @@
+#include <absl/flags/flag.h>
+#include <absl/flags/parse.h>
+#include <absl/strings/str_format.h>
+
+#include <fstream>
+#include <map>
+
+#include "bench/report.h"
+#include "kernels/cuda/runtime.h"
+
+ABSL_FLAG(std::vector<std::string>, sections,
+          std::vector<std::string>({"kernels", "models", "shapes", "cpu", "rpc"}), "What to time");
+ABSL_FLAG(std::string, json, "", "Where to write the tables as JSON; - for standard output");
+
+int main(int argc, char** argv) {
+  namespace bench = moeroute::bench;
+  absl::ParseCommandLine(argc, argv);
+  struct Section {
+    void (*run)(bench::Report&);
+    bool needs_gpu;
+  };
+  const std::map<std::string, Section> sections = {{"kernels", {bench::GpuKernels, true}},
+                                                   {"models", {bench::GpuModels, true}},
+                                                   {"shapes", {bench::GpuShapes, true}},
+                                                   {"cpu", {bench::CpuKernels, false}},
+                                                   {"rpc", {bench::Rpcs, false}}};
+  for (const std::string& name : absl::GetFlag(FLAGS_sections)) {
+    if (sections.contains(name)) continue;
+    absl::FPrintF(stderr, "sections must each be kernels, models, shapes, cpu or rpc, got \"%s\"\n", name);
+    return 2;
+  }
+  bench::Report report;
+  for (const std::string& name : absl::GetFlag(FLAGS_sections)) {
+    if (sections.at(name).needs_gpu && moeroute::kernels::GpuCount() == 0) {
+      absl::PrintF("Skipping %s: there is no GPU.\n", name);
+    } else {
+      sections.at(name).run(report);
+    }
+  }
+  const std::string path = absl::GetFlag(FLAGS_json);
+  if (path.empty()) return 0;
+  std::ofstream file(path == "-" ? "/dev/stdout" : path, path == "-" ? std::ios::app : std::ios::out);
+  if (file << report.Json() << '\n' << std::flush) return 0;
+  absl::FPrintF(stderr, "json must be a file that can be written, got \"%s\"\n", path);
+  return 1;
+}
