@@ -17,8 +17,9 @@ bool IsFixed(const Field& field) {
 
 absl::Status CheckInput(const Field& given, const Tensor& planned) {
   const Tensor& tensor = given.tensor();
-  if (!tensor.given() || !planned.given() ||
-      (tensor.dtype == planned.dtype && tensor.rank == planned.rank &&
+  // Vectors (masks and token ids) may be of any dtype that the operator takes.
+  if (!tensor.given() || planned.rank != 2 ||
+      (tensor.dtype == planned.dtype &&
        tensor.columns() == planned.columns())) {
     return absl::OkStatus();
   }

@@ -1,0 +1,122 @@
+// moeroute._native. Every call into the client or the server is made without the GIL: they may
+// wait, and a thread that drops an array while holding one of their locks needs it.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+#include <unistd.h>
+
+#include "client/python/convert.h"
+#include "client/router.h"
+#include "server/server.h"
+
+namespace moeroute::python {
+namespace {
+
+template <class Body>
+auto WithoutGil(Body body) {
+  const nb::gil_scoped_release released;
+  return body();
+}
+
+// Owns a C++ object on behalf of a Python one.
+template <class T>
+struct Held {
+  explicit Held(T object) : value(std::move(object)) {}
+  Held(Held&& other) noexcept : value(std::exchange(other.value, std::nullopt)) {}
+  ~Held() { Drop(); }
+
+  void Drop() {
+    if (!value) return;
+    std::optional<T> last = std::exchange(value, std::nullopt);
+    WithoutGil([&] { last.reset(); });
+  }
+
+  std::optional<T> value;
+};
+
+// Made by a process, and stopped only by that one: a forked child has none of its threads.
+struct OwnServer {
+  explicit OwnServer(std::unique_ptr<Server> started) : server(std::move(started)) {}
+  OwnServer(OwnServer&&) = default;
+  ~OwnServer() {
+    if (getpid() != pid) std::ignore = server.release();
+  }
+
+  std::unique_ptr<Server> server;
+  pid_t pid = getpid();
+};
+
+Stream ToStream(uintptr_t handle) {
+  return reinterpret_cast<Stream>(handle);  // NOLINT(performance-no-int-to-ptr): as torch gives it.
+}
+
+// empty(name, shape, dtype) makes each missing output. An exception from it ends the call.
+CallOptions ToOptions(nb::handle empty, uintptr_t stream, int gpu) {
+  const auto allocate = [empty](std::string_view name, const Tensor& shape) {
+    const nb::gil_scoped_acquire held;
+    const nb::tuple sizes = shape.rank == 2 ? nb::make_tuple(shape.rows(), shape.columns())
+                                            : nb::make_tuple(shape.rows());
+    return ToTensor(name, empty(name, sizes, kernels::NameOf(shape.dtype)), /*writable=*/true);
+  };
+  return {ToStream(stream), Device{gpu}, allocate};
+}
+
+Route ToRoute(const nb::dict& values) { return std::get<Route>(ToOperator("Route", values)); }
+
+void BindRouter(nb::module_& module) {
+  using HeldPlan = Held<Plan<Route>>;
+  using HeldRouter = Held<Router>;
+  nb::class_<HeldPlan>(module, "Plan")
+      .def("run", [](const HeldPlan& self, const nb::dict& values, nb::handle empty, uintptr_t stream, int gpu) {
+        const Route op = ToRoute(values);
+        OrRaise(WithoutGil([&] { return self.value->Run(op, ToOptions(empty, stream, gpu)); }));
+      })
+      .def("update", [](const HeldPlan& self, const nb::dict& values, uintptr_t stream) {
+        const Route op = ToRoute(values);
+        Raise(WithoutGil([&] { return self.value->Update(op, ToStream(stream)); }));
+      });
+  nb::class_<HeldRouter>(module, "Router")
+      .def("run", [](const HeldRouter& self, std::string_view name, const nb::dict& values, nb::handle empty,
+                     uintptr_t stream, int gpu) {
+        std::visit([&](const auto& op) {
+              OrRaise(WithoutGil([&] { return self.value->Run(op, ToOptions(empty, stream, gpu)); }));
+            }, ToOperator(name, values));
+      })
+      .def("plan", [](const HeldRouter& self, const nb::dict& values, nb::handle dtype, uintptr_t stream) {
+        Route op = ToRoute(values);
+        op.logits = Tensor::Matrix(ToDType("dtype", dtype), 0, std::clamp<int64_t>(op.config.num_experts, 0, INT32_MAX));
+        if (op.config.hash_routing) op.input_ids = Tensor::Vector(DType::kInt64, 0);
+        return HeldPlan(OrRaise(WithoutGil([&] { return self.value->MakePlan(op, ToStream(stream)); })));
+      })
+      .def("close", [](const HeldRouter& self) { WithoutGil([&] { self.value->Close(); }); });
+  module.def("local", [] { return HeldRouter(Router::Local()); });
+  module.def("connect", [](const std::string& address, double timeout, const std::string& uuid) {
+    return HeldRouter(OrRaise(WithoutGil([&] { return Router::Connect(address, {absl::Seconds(timeout), uuid}); })));
+  });
+}
+
+void BindServer(nb::module_& module) {
+  using HeldServer = Held<OwnServer>;
+  nb::class_<HeldServer>(module, "Server").def("close", &HeldServer::Drop);
+  module.def("serve", [](const std::vector<std::string>& listen, const std::vector<std::string>& devices) {
+    std::unique_ptr<Server> server = OrRaise(WithoutGil([&] { return Server::Start({listen, devices}); }));
+    const std::vector<std::string> addresses = server->addresses();
+    return nb::make_tuple(HeldServer(OwnServer(std::move(server))), addresses);
+  });
+}
+
+}  // namespace
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): nanobind's signature.
+NB_MODULE(_native, module) {
+  nb::set_leak_warnings(false);
+  BindRouter(module);
+  BindServer(module);
+  module.def("read_config", [](const nb::bytes& path, std::optional<int64_t> layer) {
+    return FromConfig(OrRaise(RouterConfig::FromFile({path.c_str(), path.size()}, layer)));
+  }, nb::arg("path"), nb::arg("layer").none());
+}
+
+}  // namespace moeroute::python

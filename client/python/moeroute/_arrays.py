@@ -1,0 +1,81 @@
+"""Arrays of any library, in the form that the bindings take. Never imports torch by itself."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+Array = Any  # A NumPy array, a torch tensor, or anything else with __dlpack__.
+Shared = tuple[Any, str]  # Something that DLPack can import, and the name of its dtype.
+
+_DLPACK_CUDA = 2
+
+
+def _torch_of(array: Array) -> Any:
+    torch = sys.modules.get("torch")
+    return torch if torch is not None and isinstance(array, torch.Tensor) else None
+
+
+def dtype_name(dtype: Any) -> str:
+    """The name of a NumPy or torch dtype, or of a NumPy scalar type."""
+    if isinstance(dtype, type | np.dtype):
+        return np.dtype(dtype).name
+    return str(dtype).rpartition(".")[2]
+
+
+def _has_dense_rows(shape: tuple[int, ...], strides: tuple[int, ...], item: int) -> bool:
+    return len(shape) == 2 and strides[1] == item and strides[0] >= shape[1] * item
+
+
+def share(name: str, array: Array, *, copy: bool = True, strided: bool = False) -> Shared:
+    """With `copy`, copies a layout that the kernels cannot read; `strided` lets rows have gaps."""
+    if torch := _torch_of(array):
+        if array.layout != torch.strided or array.is_meta:
+            raise ValueError(f"{name} must be a dense tensor with data, got {array.layout} on {array.device}")
+        array = array.detach().resolve_neg()
+        if copy and not (strided and _has_dense_rows(array.shape, array.stride(), 1)):
+            array = array.contiguous()
+        return torch.utils.dlpack.to_dlpack(array), dtype_name(array.dtype)
+    if not hasattr(array, "__dlpack__"):
+        raise ValueError(f"{name} must be an array with __dlpack__, got {type(array).__name__}")
+    dtype = dtype_name(array.dtype)
+    if not isinstance(array, np.ndarray):
+        return array, dtype
+    if copy:
+        native = array.dtype.newbyteorder("=")
+        sliced = strided and _has_dense_rows(array.shape, array.strides, array.itemsize)
+        array = np.require(array, native, "A" if sliced else "AC")
+    # NumPy's DLPack does not know ml_dtypes' bfloat16.
+    return array.view(np.uint16) if dtype == "bfloat16" else array, dtype
+
+
+def gpu_of(array: Array) -> int:
+    """The CUDA ordinal, or -1."""
+    if _torch_of(array):
+        return int(array.get_device()) if array.is_cuda else -1
+    kind, ordinal = array.__dlpack_device__()
+    return int(ordinal) if kind == _DLPACK_CUDA else -1
+
+
+def stream_of(array: Array) -> int:
+    """torch's current stream for a CUDA tensor, else CUDA's default stream."""
+    torch = _torch_of(array)
+    return int(torch.cuda.current_stream(array.device).cuda_stream) if torch and array.is_cuda else 0
+
+
+def empty_like(like: Array, shape: tuple[int, ...], dtype: str) -> Array:
+    """An uninitialised array of the same library and device."""
+    if torch := _torch_of(like):
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=like.device)
+    if isinstance(like, np.ndarray) or not hasattr(like, "__array_namespace__"):
+        return np.empty(shape, dtype)
+    library = like.__array_namespace__()
+    return library.empty(shape, dtype=getattr(library, dtype), device=like.device)
+
+
+def current_stream() -> int:
+    """torch's current stream on its current GPU, if it uses one."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized():
+        return 0
+    return int(torch.cuda.current_stream().cuda_stream)

@@ -1,0 +1,73 @@
+"""The command line's array files."""
+
+import contextlib
+import os
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+Array = np.ndarray[Any, Any]
+
+
+def _choose(names: list[str], wanted: str | None, default: str) -> str:
+    if wanted is None and len(names) == 1:
+        return names[0]
+    if (wanted or default) in names:
+        return wanted or default
+    listed = ", ".join(map(repr, names[:10])) + (", ..." if len(names) > 10 else "")
+    raise ValueError(f"it has no array named {wanted or default!r}; add :NAME for one of ({listed})")
+
+
+def _read(path: Path, name: str | None, default: str) -> Array:
+    with path.open("rb") as file:
+        head = file.read(9)
+    # By content, since files get renamed.
+    if head.startswith(b"\x93NUMPY"):
+        return np.asarray(np.load(path, mmap_mode="r"))
+    if head[8:] == b"{":
+        with safetensors.safe_open(path, "numpy") as tensors:
+            return np.asarray(tensors.get_tensor(_choose(tensors.keys(), name, default)))
+    if head.startswith(b"PK"):
+        with np.load(path) as archive:
+            if any(member.endswith("data.pkl") for member in archive.files):
+                raise ValueError("it is from torch.save; use numpy.save or safetensors instead")
+            return np.asarray(archive[_choose(archive.files, name, default)])
+    raise ValueError(f"it starts with {head!r}" if head else "it is empty")
+
+
+def load(flag: str, argument: str) -> Array:
+    """Reads FILE, or FILE:NAME from a file of several arrays. Floats come as the kernels take them."""
+    path, name = Path(argument), None
+    if ":" in argument and not path.exists():
+        file, _, name = argument.rpartition(":")
+        path = Path(file)
+    try:
+        array = _read(path, name, flag)
+    except (OSError, ValueError, EOFError, TypeError, AttributeError, zipfile.BadZipFile, safetensors.SafetensorError) as error:
+        raise ValueError(f"--{flag} must be a whole .npy, .npz or .safetensors file, got {argument!r}: {error}") from error
+    if array.dtype == np.dtype("V2"):  # How numpy.save writes bfloat16.
+        return array.view(ml_dtypes.bfloat16)
+    # The arithmetic is float32 in any case.
+    return array.astype(np.float32) if array.dtype.kind == "f" and array.itemsize > 4 else array
+
+
+def save(path: Path, arrays: Mapping[str, Array]) -> None:
+    """Writes .safetensors if the name says so, else .npz. An old file is replaced only whole."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with partial.open("wb") as file:
+            if path.suffix.lower() == ".safetensors":
+                file.write(safetensors.numpy.save(dict(arrays)))
+            else:
+                np.savez(file, **dict[str, Any](arrays))
+        partial.replace(path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        raise ValueError(f"--out must be a file that can be written, got {str(path)!r}: {error.strerror}") from error

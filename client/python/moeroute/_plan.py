@@ -1,0 +1,32 @@
+from typing import Unpack
+
+from . import _native
+from ._arrays import Array, current_stream
+from ._call import Out
+from ._results import Routes
+from ._stages import Constants, Inputs, route_call
+
+
+class Plan:
+    """A `route` whose parameters and constants were checked once and copied. See `Router.plan`.
+
+    Keep it for as long as any CUDA graph that captured it.
+    """
+
+    def __init__(self, native: _native.Plan) -> None:
+        self._native = native
+
+    def route(self, logits: Array, *, out: Routes | Out = None, **inputs: Unpack[Inputs]) -> Routes:
+        """Takes logits of the plan's dtype, with any number of rows, on any device."""
+        call = route_call({"logits": logits, **inputs}, out)
+        self._native.run(call.values, call.empty, *call.stream_and_gpu())
+        return Routes(**call.outputs)
+
+    def update(self, *, bias: Array | None = None, **constants: Unpack[Constants]) -> None:
+        """Replaces constants by others of the same dtype and shape, between steps.
+
+        Calls queued on torch's current stream before this see the old values; later calls and
+        graph replays see the new.
+        """
+        call = route_call({"bias": bias, **constants})
+        self._native.update(call.values, call.stream_and_gpu()[0] or current_stream())

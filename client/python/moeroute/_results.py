@@ -1,0 +1,64 @@
+"""What the operators return. docs/operators.md has the shapes."""
+
+import dataclasses
+from typing import NamedTuple
+
+from ._arrays import Array
+
+
+class Topk(NamedTuple):
+    weights: Array
+    ids: Array
+
+
+class FlatTopk(NamedTuple):
+    weights: Array
+    ids: Array
+    token_expert_indices: Array
+
+
+class Alignment(NamedTuple):
+    sorted_token_ids: Array
+    experts_ids: Array
+    num_tokens_post_pad: Array
+
+
+class MappedExperts(NamedTuple):
+    ids: Array
+    load: Array
+
+
+class DispatchLayout(NamedTuple):
+    num_tokens_per_rank: Array
+    num_tokens_per_rdma_rank: Array | None
+    num_tokens_per_expert: Array
+    is_token_in_rank: Array
+
+
+class DispatchPlan(NamedTuple):
+    counts: Array
+    routed_per_rank: Array
+    segment_start: Array
+    expand_idx: Array
+    weights: Array
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Routes:
+    """The outputs of `route`. Those of a stage that did not run are None."""
+
+    weights: Array
+    ids: Array
+    sorted_token_ids: Array | None = None
+    experts_ids: Array | None = None
+    num_tokens_post_pad: Array | None = None
+    load: Array | None = None
+    num_tokens_per_rank: Array | None = None
+    num_tokens_per_rdma_rank: Array | None = None
+    num_tokens_per_expert: Array | None = None
+    is_token_in_rank: Array | None = None
+    counts: Array | None = None
+    routed_per_rank: Array | None = None
+    segment_start: Array | None = None
+    expand_idx: Array | None = None
+    dispatch_weights: Array | None = None

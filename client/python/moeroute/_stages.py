@@ -1,0 +1,58 @@
+"""The keyword arguments that `route`, `plan` and a plan's methods share."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, TypedDict
+
+from ._arrays import Array
+from ._call import Call, Out
+from ._results import Routes
+
+
+class Inputs(TypedDict, total=False):
+    """Arrays that change from call to call, beside the logits."""
+
+    is_padding: Array | None
+    live_rows: Array | None
+    input_ids: Array | None
+
+
+class Constants(TypedDict, total=False):
+    """Arrays that a plan copies, beside the bias."""
+
+    tid2eid: Array | None
+    logical_to_physical_map: Array | None
+    logical_replica_count: Array | None
+    expert_map: Array | None
+
+
+class Stages(Constants, total=False):
+    ids_dtype: Any
+    ep_size: int
+    ep_rank: int
+    balanced: bool
+    topn_per_rank: int
+    num_physical_experts: int
+    record_load: bool
+    num_shared_experts: int
+    shared_weight: float
+    shared_per_rank: bool
+    dispatch_layout: bool
+    dispatch_plan: bool
+    block_size: int | None
+    map_after: bool
+
+
+class RouteOptions(Inputs, Stages, total=False):
+    pass
+
+
+_ARRAYS = ("logits", "bias", *Inputs.__annotations__, *Constants.__annotations__)
+_OUTPUTS = [field.name for field in dataclasses.fields(Routes)]
+
+
+def route_call(arguments: Mapping[str, Any], out: Routes | Out = None) -> Call:
+    parameters = {name: value for name, value in arguments.items() if name not in _ARRAYS}
+    call = Call({name: arguments.get(name) for name in _ARRAYS}, parameters)
+    call.write_into(_OUTPUTS, vars(out) if isinstance(out, Routes) else out)
+    return call

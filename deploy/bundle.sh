@@ -1,0 +1,40 @@
+#!/usr/bin/env bash
+# Packs //:bundled and the libraries that it needs into dist/moeroute and dist/moeroute.tar.gz.
+# Called by ./run dist.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+out=dist/moeroute
+rm -rf "$out" && mkdir -p "$out"/{bin,include,lib/runtime,python,bench,tests}
+
+# Copies a binary, points it at the bundle's lib, and prints the libraries that it needs.
+place() {
+  local from="bazel-bin/$1" to="$out/$2"
+  install -sm755 --strip-program=x86_64-conda-linux-gnu-strip "$from" "$to"
+  patchelf --force-rpath --set-rpath "\$ORIGIN/$(realpath --relative-to="$(dirname "$to")" "$out/lib")" "$to"
+  ldd "$from" | sed -n "s|.* => \($CONDA_PREFIX/.*\) (0x.*|\1|p"
+}
+
+cp -r client/python/moeroute "$out/python/"
+{
+  for program in server/moeroute-server bench/moeroute-bench tests/moeroute-tests; do
+    place "$program" "bin/$(basename "$program")"
+  done
+  place libmoeroute.so lib/libmoeroute.so
+  place client/python/site/moeroute/_native.so python/moeroute/_native.so
+} | sort -u | xargs -d '\n' install -m755 -t "$out/lib"
+x86_64-conda-linux-gnu-strip "$out"/lib/{libstdc++.so.6,libgcc_s.so.1}
+cp "$out"/lib/{libstdc++.so.6,libgcc_s.so.1} "$out/lib/runtime/"
+
+x86_64-conda-linux-gnu-g++ -std=c++20 -I. -isystem "$CONDA_PREFIX/include" -MM \
+  client/router.h client/shared_memory.h server/server.h |
+  grep -oE '[a-z_/]+\.h\b' | sort -u | xargs cp --parents -t "$out/include"
+cp -r "$CONDA_PREFIX/include/absl" "$out/include/"
+
+install -m755 deploy/python.sh "$out/bin/python"
+install -m755 deploy/python.sh "$out/bin/moeroute"
+cp -r LICENSE README.md docs examples proto/routing.proto "$out/"
+cp bench/*.py "$out/bench/"
+cp -r tests/python "$out/tests/"
+find "$out" \( -name __pycache__ -o -name BUILD \) -prune -exec rm -r {} +
+tar -C dist --owner=0 --group=0 -czf dist/moeroute.tar.gz moeroute
+echo "Wrote dist/moeroute and dist/moeroute.tar.gz"
