@@ -29,12 +29,14 @@ Operator InSharedMemory(Device device, const Operator& op) {
   });
 }
 
-Timed Routing(const std::string& name, const std::string& address, Operator op, const Operator& expected) {
+Timed Routing(const std::string& name, const std::string& address, Operator op,
+              const Operator& expected) {
   const Router router = OrDie(Router::Connect(address));
   for (const kernels::Field& field : kernels::FieldsOf(op).GivenTensors()) {
     if (field.role != kernels::Role::kOutput) continue;
     const std::string poison(field.tensor().span_bytes(), '\x7F');
-    CHECK_OK(kernels::Copy(kernels::DenseAt(field.tensor(), const_cast<char*>(poison.data()), {}), field.tensor(), nullptr));
+    CHECK_OK(kernels::Copy(kernels::DenseAt(field.tensor(), const_cast<char*>(poison.data()), {}),
+                           field.tensor(), nullptr));
   }
   CHECK_OK(test::RunOn(router, op));
   CHECK_EQ(test::FirstDifference(op, expected), "");
@@ -42,7 +44,8 @@ Timed Routing(const std::string& name, const std::string& address, Operator op, 
 }
 
 Timed EmptyCall(const std::string& address) {
-  const std::shared_ptr stub = v1::Routing::NewStub(grpc::CreateChannel(address, grpc::InsecureChannelCredentials()));
+  const std::shared_ptr stub =
+      v1::Routing::NewStub(grpc::CreateChannel(address, grpc::InsecureChannelCredentials()));
   return {"an empty gRPC call (ListDevices)", [stub] {
             grpc::ClientContext context;
             v1::ListDevicesResponse response;
@@ -64,10 +67,13 @@ void Latencies(const test::ServerProcess& server, bool gpu, Report& report) {
       EmptyCall(socket),
       Routing("shared host memory, by handle", socket, InSharedMemory(cpu, expected), expected),
       Routing("ordinary host memory, staged", socket, test::CopiedTo(cpu, expected), expected),
-      Routing("inline, over loopback TCP", server.tcp_address, test::CopiedTo(cpu, expected), expected)};
+      Routing("inline, over loopback TCP", server.tcp_address, test::CopiedTo(cpu, expected),
+              expected)};
   if (gpu) {
-    ways.push_back(Routing("CUDA IPC handle", socket, test::CopiedTo(Device::Cuda(0), expected), expected));
-    ways.push_back(Routing("CUDA VMM descriptor", socket, InSharedMemory(Device::Cuda(0), expected), expected));
+    ways.push_back(
+        Routing("CUDA IPC handle", socket, test::CopiedTo(Device::Cuda(0), expected), expected));
+    ways.push_back(Routing("CUDA VMM descriptor", socket, InSharedMemory(Device::Cuda(0), expected),
+                           expected));
   }
   // In turns, so that a change in the machine's load falls on all alike.
   for (int turn = 0; turn < 20; ++turn) {
@@ -79,11 +85,13 @@ void Latencies(const test::ServerProcess& server, bool gpu, Report& report) {
       }
     }
   }
-  report.Table(absl::StrCat("RPC: DeepSeek-V3's route of 16 tokens, ", gpu ? "GPU" : "CPU", " server"),
-               "Microseconds a call", {"p50", "p99", "x empty"});
+  report.Table(
+      absl::StrCat("RPC: DeepSeek-V3's route of 16 tokens, ", gpu ? "GPU" : "CPU", " server"),
+      "Microseconds a call", {"p50", "p99", "x empty"});
   for (const Timed& way : ways) {
     const double median = Quantile(way.samples, 0.5);
-    report.Row(way.name, {median, Quantile(way.samples, 0.99), median / Quantile(ways[0].samples, 0.5)});
+    report.Row(way.name,
+               {median, Quantile(way.samples, 0.99), median / Quantile(ways[0].samples, 0.5)});
   }
 }
 
@@ -98,8 +106,9 @@ void Rpcs(Report& report) {
     Latencies(server, gpu, report);
     const double before = server.CpuSeconds();
     absl::SleepFor(absl::Seconds(kIdleSeconds));
-    idle.push_back({gpu ? "GPU server, CUDA's own memory included" : "CPU server",
-                    {server.ResidentMebibytes(), 100 * (server.CpuSeconds() - before) / kIdleSeconds}});
+    idle.push_back(
+        {gpu ? "GPU server, CUDA's own memory included" : "CPU server",
+         {server.ResidentMebibytes(), 100 * (server.CpuSeconds() - before) / kIdleSeconds}});
   }
   report.Table("An idle server, after those calls", "", {"RSS MiB", "% CPU"});
   for (const auto& [name, values] : idle) report.Row(name, values);

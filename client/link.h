@@ -13,6 +13,8 @@
 namespace moeroute::client {
 
 using Stub = v1::Routing::Stub;
+template <class Request, class Response>
+using Method = grpc::Status (Stub::*)(grpc::ClientContext*, const Request&, Response*);
 
 // A gRPC channel to one run of a server and, over a Unix socket, a session with it. Thread-safe.
 class Link {
@@ -23,13 +25,19 @@ class Link {
   absl::Status Open();
 
   template <class Request, class Response>
-  absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
-                                                             Response*),
-                                const Request& request) {
+  absl::StatusOr<Response> Call(Method<Request, Response> method, const Request& request) {
+    absl::StatusOr<Response> response = CallAsIs(method, request);
+    RETURN_IF_ERROR(Noted(response.status()));
+    return response;
+  }
+
+  // Gives gRPC's own status, and draws no conclusion from it.
+  template <class Request, class Response>
+  absl::StatusOr<Response> CallAsIs(Method<Request, Response> method, const Request& request) {
     grpc::ClientContext context;
     context.set_deadline(absl::ToChronoTime(absl::Now() + timeout_));
     Response response;
-    RETURN_IF_ERROR(Noted(proto::FromGrpc((*stub_.*method)(&context, request, &response))));
+    RETURN_IF_ERROR(proto::FromGrpc((*stub_.*method)(&context, request, &response)));
     return response;
   }
 

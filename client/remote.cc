@@ -8,7 +8,7 @@ namespace client {
 namespace {
 
 template <class Request, class Response>
-absl::Status Exchange(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Response*),
+absl::Status Exchange(Method<Request, Response> method,
                       Connection& connection, v1::Call call, kernels::Operator& op, Stream stream) {
   Request request;
   *request.mutable_call() = std::move(call);

@@ -21,7 +21,7 @@ cp -r client/python/moeroute "$out/python/"
   done
   place libmoeroute.so lib/libmoeroute.so
   place client/python/site/moeroute/_native.so python/moeroute/_native.so
-} | sort -u | xargs -d '\n' install -m755 -t "$out/lib"
+} | xargs -d '\n' realpath --no-symlinks | sort -u | xargs -d '\n' install -m755 -t "$out/lib"
 x86_64-conda-linux-gnu-strip "$out"/lib/{libstdc++.so.6,libgcc_s.so.1}
 cp "$out"/lib/{libstdc++.so.6,libgcc_s.so.1} "$out/lib/runtime/"
 

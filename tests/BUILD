@@ -23,5 +23,5 @@ cc_test(
     data = ["//server:moeroute-server"],
     env = {"MOEROUTE_SERVER": "$(rootpath //server:moeroute-server)"},
     visibility = ["//:product"],
-    deps = [":support", "//server", "@conda//:gtest_main", "@conda//:hwy"],
+    deps = [":support", "//server", "@conda//:gtest", "@conda//:hwy"],
 )

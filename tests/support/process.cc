@@ -33,11 +33,18 @@ std::vector<std::string> Words(const fs::path& path) {
   return {std::istream_iterator<std::string>(file), {}};
 }
 
+std::vector<char*> Pointers(std::vector<std::string>& texts) {
+  std::vector<char*> pointers(texts.size() + 1, nullptr);
+  std::ranges::transform(texts, pointers.begin(), [](std::string& text) { return text.data(); });
+  return pointers;
+}
+
 }  // namespace
 
-Process::Process(const std::vector<std::string>& command) {
-  std::vector<char*> arguments(command.size() + 1, nullptr);
-  for (size_t i = 0; i < command.size(); ++i) arguments[i] = const_cast<char*>(command[i].c_str());
+Process::Process(std::vector<std::string> command, std::vector<std::string> settings) {
+  for (char** setting = environ; *setting != nullptr; ++setting) settings.emplace_back(*setting);
+  const std::vector<char*> arguments = Pointers(command);
+  const std::vector<char*> environment = Pointers(settings);
   std::array<int, 2> ends = {};
   PCHECK(pipe2(ends.data(), O_CLOEXEC) == 0);
   pid_ = fork();
@@ -45,7 +52,7 @@ Process::Process(const std::vector<std::string>& command) {
   if (pid_ == 0) {
     prctl(PR_SET_PDEATHSIG, SIGTERM);
     dup2(ends[1], STDOUT_FILENO);
-    execv(arguments[0], arguments.data());
+    execve(arguments[0], arguments.data(), environment.data());
     _exit(127);
   }
   close(ends[1]);
@@ -70,11 +77,18 @@ std::string Process::AwaitLine(const std::string& marker) {
 
 int Process::Stop(int signal) {
   kill(pid_, signal);
-  kill(pid_, SIGCONT);
+  Thaw();
   int status = 0;
   waitpid(std::exchange(pid_, -1), &status, 0);
   return status;
 }
+
+void Process::Freeze() const {
+  kill(pid_, SIGSTOP);
+  waitpid(pid_, nullptr, WUNTRACED);
+}
+
+void Process::Thaw() const { kill(pid_, SIGCONT); }
 
 int Process::OpenDescriptors() const {
   return static_cast<int>(std::distance(fs::directory_iterator(Proc(pid_, "fd")), {}));
@@ -102,9 +116,9 @@ TemporaryFolder::~TemporaryFolder() {
   fs::remove_all(path_, ignored);
 }
 
-ServerProcess::ServerProcess(const std::string& devices, const std::string& socket)
+ServerProcess::ServerProcess(const std::string& devices, const std::string& socket, std::vector<std::string> settings)
     : Process({ServerProgram(), "--devices=" + devices,
-               "--listen=" + (socket.empty() ? "unix:" + path() + "/s.sock" : socket) + ",127.0.0.1:0"}),
+               "--listen=" + (socket.empty() ? "unix:" + path() + "/s.sock" : socket) + ",127.0.0.1:0"}, std::move(settings)),
       unix_address(AwaitLine("listening on ")),
       tcp_address(AwaitLine("listening on ")) {}
 

@@ -13,7 +13,8 @@ namespace moeroute::test {
 // Stopped by SIGTERM when this goes, or when its parent dies.
 class Process {
  public:
-  explicit Process(const std::vector<std::string>& command);
+  // `settings` are NAME=VALUE, and come before this process's own environment.
+  explicit Process(std::vector<std::string> command, std::vector<std::string> settings = {});
   Process(const Process&) = delete;
   ~Process();
 
@@ -21,8 +22,10 @@ class Process {
   std::string AwaitLine(const std::string& marker);
   // Returns the status as waitpid() gives it.
   int Stop(int signal);
+  // Returns once none of its threads runs.
+  void Freeze() const;
+  void Thaw() const;
 
-  pid_t pid() const { return pid_; }
   int OpenDescriptors() const;
   int MappedMemfds() const;
   double ResidentMebibytes() const;
@@ -50,7 +53,7 @@ class TemporaryFolder {
 class ServerProcess : private TemporaryFolder, public Process {
  public:
   // With `socket`, it listens there rather than in a new folder.
-  explicit ServerProcess(const std::string& devices, const std::string& socket = "");
+  explicit ServerProcess(const std::string& devices, const std::string& socket = "", std::vector<std::string> settings = {});
 
   const std::string unix_address;
   const std::string tcp_address;

@@ -49,16 +49,16 @@ class Routes:
 
     weights: Array
     ids: Array
-    sorted_token_ids: Array | None = None
-    experts_ids: Array | None = None
-    num_tokens_post_pad: Array | None = None
-    load: Array | None = None
-    num_tokens_per_rank: Array | None = None
-    num_tokens_per_rdma_rank: Array | None = None
-    num_tokens_per_expert: Array | None = None
-    is_token_in_rank: Array | None = None
-    counts: Array | None = None
-    routed_per_rank: Array | None = None
-    segment_start: Array | None = None
-    expand_idx: Array | None = None
-    dispatch_weights: Array | None = None
+    sorted_token_ids: Array = None
+    experts_ids: Array = None
+    num_tokens_post_pad: Array = None
+    load: Array = None
+    num_tokens_per_rank: Array = None
+    num_tokens_per_rdma_rank: Array = None
+    num_tokens_per_expert: Array = None
+    is_token_in_rank: Array = None
+    counts: Array = None
+    routed_per_rank: Array = None
+    segment_start: Array = None
+    expand_idx: Array = None
+    dispatch_weights: Array = None

@@ -1,0 +1,13 @@
+#include <gmock/gmock.h>
+
+#include "tests/service/doomed_client.h"
+
+int main(int argc, char** argv) {
+  if (argc == 4 && argv[1] == moeroute::test::kDoomedClientFlag) {
+    moeroute::test::BeDoomedClient(argv[2], argv[3]);
+  }
+  testing::InitGoogleMock(&argc, argv);
+  // Death tests start the program again: its threads and CUDA's state would not survive a fork.
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  return RUN_ALL_TESTS();
+}

@@ -1,0 +1,44 @@
+"""Clients that know only the .proto file, or not even that."""
+
+import importlib
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import grpc
+import numpy as np
+import pytest
+
+PROTO = Path(__file__).parents[2] / "proto"
+
+
+def program(name):
+    return shutil.which(name) or pytest.skip(f"needs {name}, which is not on the PATH")
+
+
+def test_a_generated_grpcio_stub(server, tmp_path, monkeypatch):
+    plugin = f"--plugin=protoc-gen-grpc={program('grpc_python_plugin')}"
+    subprocess.run([program("protoc"), f"-I{PROTO}", f"--python_out={tmp_path}", f"--grpc_out={tmp_path}", plugin, "routing.proto"], check=True)
+    monkeypatch.syspath_prepend(tmp_path)
+    messages = importlib.import_module("routing_pb2")
+    logits = messages.Tensor(dtype=messages.DTYPE_FLOAT32, shape=[1, 4], data=np.float32([1, 3, 2, 3]).tobytes())
+    for address in (server.unix, server.tcp):
+        with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+            stub = importlib.import_module("routing_pb2_grpc").RoutingStub(channel)
+            response = stub.TopkSoftmax(messages.TopkSoftmaxRequest(gating_output=logits, topk=3))
+            assert np.frombuffer(response.ids.data, np.int32).tolist() == [1, 3, 2]
+            with pytest.raises(grpc.RpcError) as error:
+                stub.TopkSoftmax(messages.TopkSoftmaxRequest(gating_output=logits))
+            assert error.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+
+
+def test_grpcurl_by_reflection(server):
+    def grpcurl(*arguments):
+        return subprocess.check_output([program("grpcurl"), "-plaintext", *arguments], text=True)
+
+    assert "moeroute.v1.Routing" in grpcurl(server.tcp, "list").split()
+    health = grpcurl("-d", '{"service": "moeroute.v1.Routing"}', server.tcp, "grpc.health.v1.Health/Check")
+    assert json.loads(health) == {"status": "SERVING"}
+    request = {"num_tokens": 1, "num_experts": 8, "topk": 1, "ep_size": 2}
+    assert json.loads(grpcurl("-d", json.dumps(request), server.tcp, "moeroute.v1.Routing/Balanced"))["ids"]["data"] == "AwAAAA=="

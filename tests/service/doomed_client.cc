@@ -1,0 +1,26 @@
+#include "tests/service/doomed_client.h"
+
+#include <unistd.h>
+
+#include <iostream>
+
+#include "client/shared_memory.h"
+#include "kernels/engine/tensor_memory.h"
+#include "tests/support/calls.h"
+#include "tests/support/matchers.h"
+
+namespace moeroute::test {
+
+void BeDoomedClient(const std::string& address, const std::string& memory) {
+  const Router router = OrDie(Router::Connect(address));
+  Tensor logits = Tensor::Matrix(DType::kFloat32, 65536, 256, nullptr, memory == "host" ? Device::Cpu() : kGpu);
+  if (memory != "none") {
+    logits = OrDie(memory == "ipc" ? kernels::Allocate(logits, kGpu) : AllocateShared(logits));
+    logits.shape[0] = 4;
+    CHECK_OK(router.Run(TopkSigmoid{.gating_output = logits, .topk = 1}).status());
+  }
+  std::cout << "ready\n" << std::flush;
+  while (true) pause();
+}
+
+}  // namespace moeroute::test

@@ -1,0 +1,75 @@
+#include "tests/service/raw_client.h"
+
+#include <absl/time/clock.h>
+
+namespace moeroute::test {
+
+RawClient::RawClient(const std::string& address)
+    : Link(OrDie(proto::Address::Parse(address)), absl::Minutes(2)) {
+  CHECK_OK(Open());
+}
+
+absl::StatusOr<uint64_t> RawClient::Register(v1::RegisterBufferRequest request, uint64_t size, const std::string& uuid) {
+  request.set_session_token(token());
+  request.set_size_bytes(size);
+  request.set_device_uuid(uuid);
+  ASSIGN_OR_RETURN(const auto response, CallAsIs(&Stub::RegisterBuffer, request));
+  return response.buffer_id();
+}
+
+absl::StatusOr<uint64_t> RawClient::Register(const memory::Descriptor& descriptor, uint64_t size, const std::string& uuid) {
+  ASSIGN_OR_RETURN(const uint64_t descriptor_id, SendDescriptor(descriptor));
+  v1::RegisterBufferRequest request;
+  request.set_descriptor_id(descriptor_id);
+  return Register(request, size, uuid);
+}
+
+absl::StatusOr<uint64_t> RawClient::RegisterIpc(const std::string& handle, uint64_t size, const std::string& uuid) {
+  v1::RegisterBufferRequest request;
+  request.set_cuda_ipc_handle(handle);
+  return Register(request, size, uuid);
+}
+
+absl::Status RawClient::Release(uint64_t buffer_id) {
+  v1::ReleaseBufferRequest request;
+  request.set_session_token(token());
+  request.set_buffer_id(buffer_id);
+  return CallAsIs(&Stub::ReleaseBuffer, request).status();
+}
+
+v1::TopkSoftmaxRequest RawClient::Top1(uint64_t buffer_id, uint64_t offset, int64_t rows, int64_t experts) {
+  v1::TopkSoftmaxRequest request;
+  request.mutable_call()->set_session_token(token());
+  request.set_topk(1);
+  v1::Tensor& logits = *request.mutable_gating_output();
+  proto::Describe(Tensor::Matrix(DType::kFloat32, rows, experts), logits);
+  logits.set_buffer_id(buffer_id);
+  logits.set_offset_bytes(offset);
+  return request;
+}
+
+absl::StatusOr<Values> RawClient::Ids(const v1::TopkSoftmaxRequest& request) {
+  ASSIGN_OR_RETURN(const auto response, CallAsIs(&Stub::TopkSoftmax, request));
+  const std::string& bytes = response.ids().data();
+  return ValuesOf(Tensor::Vector(DType::kInt32, std::ssize(bytes) / 4, bytes.data()));
+}
+
+v1::TopkSoftmaxRequest InlineTop1() {
+  const Tensor logits = RowOf({0, 1});
+  v1::TopkSoftmaxRequest request;
+  request.set_topk(1);
+  proto::Describe(logits, *request.mutable_gating_output());
+  request.mutable_gating_output()->mutable_data()->assign(logits.as<char>(), logits.span_bytes());
+  return request;
+}
+
+bool Eventually(const std::function<bool()>& condition) {
+  const absl::Time deadline = absl::Now() + absl::Seconds(20);
+  while (!condition()) {
+    if (absl::Now() > deadline) return false;
+    absl::SleepFor(absl::Milliseconds(2));
+  }
+  return true;
+}
+
+}  // namespace moeroute::test

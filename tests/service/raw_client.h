@@ -1,0 +1,40 @@
+// Speaks the wire protocol with none of the client library's care, to test the server's own checks.
+#pragma once
+
+#include <functional>
+
+#include "client/link.h"
+#include "memory/region.h"
+#include "tests/reference/values.h"
+#include "tests/support/calls.h"
+#include "tests/support/matchers.h"
+#include "tests/support/process.h"
+
+namespace moeroute::test {
+
+using client::Stub;
+
+class RawClient : public client::Link {
+ public:
+  explicit RawClient(const std::string& address);
+
+  absl::StatusOr<uint64_t> Register(const memory::Descriptor& descriptor, uint64_t size, const std::string& uuid = "");
+  absl::StatusOr<uint64_t> RegisterIpc(const std::string& handle, uint64_t size, const std::string& uuid);
+  absl::Status Release(uint64_t buffer_id);
+
+  // Top-1 of float32 logits at an offset in a buffer.
+  v1::TopkSoftmaxRequest Top1(uint64_t buffer_id, uint64_t offset, int64_t rows, int64_t experts);
+  // The ids of the answer.
+  absl::StatusOr<Values> Ids(const v1::TopkSoftmaxRequest& request);
+
+ private:
+  absl::StatusOr<uint64_t> Register(v1::RegisterBufferRequest request, uint64_t size, const std::string& uuid);
+};
+
+// Top-1 of one inline row, whose best expert is 1.
+v1::TopkSoftmaxRequest InlineTop1();
+
+// Whether `condition` comes true within some seconds.
+bool Eventually(const std::function<bool()>& condition);
+
+}  // namespace moeroute::test
