@@ -69,10 +69,12 @@ void CpuKernels(Report& report) {
   std::vector<float> weights(ids.size());
   const double scalar = NanosecondsAToken([&] {
     for (int row = 0; row < kTokens; ++row) {
-      ScalarRow(op.logits.as<float>() + row * kExperts, op.bias.as<float>(), &ids[row * kTopk], &weights[row * kTopk]);
+      ScalarRow(op.logits.as<float>() + row * kExperts, op.bias.as<float>(), &ids[row * kTopk],
+                &weights[row * kTopk]);
     }
   });
-  report.Table("CPU: DeepSeek-V3's top-k on one core, float32, 1024 tokens", "", {"ns/token", "speed-up"});
+  report.Table("CPU: DeepSeek-V3's top-k on one core, float32, 1024 tokens", "",
+               {"ns/token", "speed-up"});
   report.Row("plain scalar", {scalar, 1});
   const Router router = Router::Local();
   for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {

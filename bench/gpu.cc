@@ -55,23 +55,32 @@ Route Deepseek(int64_t tokens, bool skewed = false) {
 Route::Outputs Chosen(const Route& op) { return test::OrDie(Router::Local().Run(op)); }
 
 std::vector<std::pair<std::string, Maker>> MainOperators(bool skewed) {
-  return {
-      {"grouped_topk", [=](int64_t tokens) {
-         const Route op = Deepseek(tokens, skewed);
-         return GroupedTopk{op.logits, op.bias, {}, {}, 8, 4, 8, true, 2.5, ScoringFunc::kSigmoid};
-       }},
-      {"topk_sigmoid", [=](int64_t tokens) {
-         const Route op = Deepseek(tokens, skewed);
-         return TopkSigmoid{.gating_output = op.logits, .bias = op.bias, .topk = 8, .renormalize = true};
-       }},
-      {"topk_softmax", [=](int64_t tokens) {
-         return TopkSoftmax{.gating_output = NormalLogits(tokens, 128),
-                            .bias = skewed ? test::VectorOf(ValuesUpTo(128)) : Tensor(), .topk = 8, .renormalize = true};
-       }},
-      {"align_block_size", [=](int64_t tokens) {
-         return AlignBlockSize{.topk_ids = Chosen(Deepseek(tokens, skewed)).ids, .num_experts = 256, .block_size = 64};
-       }},
-      {"route", [=](int64_t tokens) { return Deepseek(tokens, skewed); }}};
+  return {{"grouped_topk",
+           [=](int64_t tokens) {
+             const Route op = Deepseek(tokens, skewed);
+             return GroupedTopk{op.logits, op.bias, {},   {},  8,
+                                4,         8,       true, 2.5, ScoringFunc::kSigmoid};
+           }},
+          {"topk_sigmoid",
+           [=](int64_t tokens) {
+             const Route op = Deepseek(tokens, skewed);
+             return TopkSigmoid{
+                 .gating_output = op.logits, .bias = op.bias, .topk = 8, .renormalize = true};
+           }},
+          {"topk_softmax",
+           [=](int64_t tokens) {
+             return TopkSoftmax{.gating_output = NormalLogits(tokens, 128),
+                                .bias = skewed ? test::VectorOf(ValuesUpTo(128)) : Tensor(),
+                                .topk = 8,
+                                .renormalize = true};
+           }},
+          {"align_block_size",
+           [=](int64_t tokens) {
+             return AlignBlockSize{.topk_ids = Chosen(Deepseek(tokens, skewed)).ids,
+                                   .num_experts = 256,
+                                   .block_size = 64};
+           }},
+          {"route", [=](int64_t tokens) { return Deepseek(tokens, skewed); }}};
 }
 
 Route TopSixWithPlan(int64_t tokens) {
@@ -84,20 +93,34 @@ Route TopSixWithPlan(int64_t tokens) {
 void Stages(Report& report) {
   const Sizes sizes = {1, 16, 128, 2048, 16384};
   StartTable(report, "GPU: the other stages, on DeepSeek-V4-Flash's shape with 8 ranks", sizes);
-  const auto add = [&](const std::string& name, const Maker& make) { AddRow(report, name, make, Inputs::kWarm, sizes); };
+  const auto add = [&](const std::string& name, const Maker& make) {
+    AddRow(report, name, make, Inputs::kWarm, sizes);
+  };
   const auto ids = [](int64_t tokens) { return Chosen(TopSixWithPlan(tokens)).ids; };
   const auto weights = [](int64_t tokens) { return Chosen(TopSixWithPlan(tokens)).weights; };
   add("balanced", [](int64_t tokens) { return Balanced{{}, tokens, 256, 6, 8}; });
   add("topk_hash", [&](int64_t tokens) {
-    return TopkHash{NormalLogits(tokens, 256), test::VectorOf(ValuesUpTo(tokens), DType::kInt64), ids(tokens), {}, {}, true};
+    return TopkHash{NormalLogits(tokens, 256),
+                    test::VectorOf(ValuesUpTo(tokens), DType::kInt64),
+                    ids(tokens),
+                    {},
+                    {},
+                    true};
   });
   add("map_experts", [&](int64_t tokens) {
-    return MapExperts{ids(tokens), test::MatrixOf(2, ValuesUpTo(512), DType::kInt32),
-                      test::VectorOf(test::Values(256, 2), DType::kInt32), {}, {}, 512};
+    return MapExperts{ids(tokens),
+                      test::MatrixOf(2, ValuesUpTo(512), DType::kInt32),
+                      test::VectorOf(test::Values(256, 2), DType::kInt32),
+                      {},
+                      {},
+                      512};
   });
-  add("append_shared_experts", [&](int64_t tokens) { return AppendSharedExperts{weights(tokens), ids(tokens), {}, {}, 256}; });
+  add("append_shared_experts", [&](int64_t tokens) {
+    return AppendSharedExperts{weights(tokens), ids(tokens), {}, {}, 256};
+  });
   add("dispatch_layout", [&](int64_t tokens) { return DispatchLayout{ids(tokens), {}, 256, 8}; });
-  add("dispatch_plan", [&](int64_t tokens) { return DispatchPlan{ids(tokens), weights(tokens), {}, 8, 32}; });
+  add("dispatch_plan",
+      [&](int64_t tokens) { return DispatchPlan{ids(tokens), weights(tokens), {}, 8, 32}; });
   add("route with dispatch_plan", TopSixWithPlan);
 }
 
@@ -107,9 +130,11 @@ void GpuKernels(Report& report) {
   Sizes with_largest = kTokens;
   with_largest.push_back(163840);
   StartTable(report, "GPU: warm inputs", with_largest);
-  for (const auto& [name, make] : MainOperators(false)) AddRow(report, name, make, Inputs::kWarm, with_largest);
+  for (const auto& [name, make] : MainOperators(false))
+    AddRow(report, name, make, Inputs::kWarm, with_largest);
   StartTable(report, "GPU: rotating inputs");
-  for (const auto& [name, make] : MainOperators(false)) AddRow(report, name, make, Inputs::kRotating);
+  for (const auto& [name, make] : MainOperators(false))
+    AddRow(report, name, make, Inputs::kRotating);
   StartTable(report, "GPU: every token to the same experts");
   for (const auto& [name, make] : MainOperators(true)) AddRow(report, name, make);
   Stages(report);
@@ -122,8 +147,11 @@ void GpuModels(Report& report) {
         {"GPU: each model's top-k and alignment, rotating", 64, Inputs::kRotating}}) {
     StartTable(report, title);
     for (const Model& model : test::Models()) {
-      AddRow(report, absl::StrCat(model.name, " (", model.config.num_experts, ", top-", model.config.topk, ")"),
-             [&](int64_t tokens) { return RouteOf(model, tokens, block_size); }, inputs);
+      AddRow(
+          report,
+          absl::StrCat(model.name, " (", model.config.num_experts, ", top-", model.config.topk,
+                       ")"),
+          [&](int64_t tokens) { return RouteOf(model, tokens, block_size); }, inputs);
     }
   }
 }
@@ -131,11 +159,19 @@ void GpuModels(Report& report) {
 void GpuShapes(Report& report) {
   const Sizes between = {4, 8, 32, 64, 129, 256, 512, 2048, 8192, 32768};
   StartTable(report, "GPU: sizes between the main ones", between);
-  for (const auto& [name, make] : MainOperators(false)) AddRow(report, name, make, Inputs::kWarm, between);
+  for (const auto& [name, make] : MainOperators(false))
+    AddRow(report, name, make, Inputs::kWarm, between);
   StartTable(report, "GPU: top-k on unusual shapes and values");
-  for (const auto& [experts, topk, groups] :
-       {std::tuple(255, 8, 1), {257, 8, 1}, {192, 8, 6}, {256, 32, 1}, {256, 33, 1}, {1024, 8, 1}, {1025, 8, 1}, {4096, 8, 1}}) {
-    const Model model = {"", {experts, topk, groups, (groups + 1) / 2, ScoringFunc::kSigmoid}, true};
+  for (const auto& [experts, topk, groups] : {std::tuple(255, 8, 1),
+                                              {257, 8, 1},
+                                              {192, 8, 6},
+                                              {256, 32, 1},
+                                              {256, 33, 1},
+                                              {1024, 8, 1},
+                                              {1025, 8, 1},
+                                              {4096, 8, 1}}) {
+    const Model model = {
+        "", {experts, topk, groups, (groups + 1) / 2, ScoringFunc::kSigmoid}, true};
     AddRow(report, absl::StrCat(experts, " experts, top-", topk, ", groups: ", groups),
            [&](int64_t tokens) { return RouteOf(model, tokens, 0); });
   }

@@ -27,7 +27,8 @@ struct Event {
 
 double TimeOnGpu(const test::Operator& op, Inputs inputs) {
   static const auto kStream = OrDie(kernels::NewStream(kGpu));
-  static const Tensor kFlush = OrDie(kernels::Allocate(Tensor::Vector(DType::kUint8, 256 << 20), kGpu));
+  static const Tensor kFlush =
+      OrDie(kernels::Allocate(Tensor::Vector(DType::kUint8, 256 << 20), kGpu));
   Stream stream = kStream.get();
   const Router router = Router::Local();
   test::Operator expected = op;
@@ -54,7 +55,8 @@ double TimeOnGpu(const test::Operator& op, Inputs inputs) {
   const Event stop;
   std::vector<double> samples;
   for (int replay = 0; replay < kWarmUps + kReplays; ++replay) {
-    if (inputs == Inputs::kRotating) CheckCuda(cudaMemsetAsync(kFlush.data, 0, kFlush.size(), stream));
+    if (inputs == Inputs::kRotating)
+      CheckCuda(cudaMemsetAsync(kFlush.data, 0, kFlush.size(), stream));
     CheckCuda(cudaEventRecord(start.event, stream));
     graph.Launch();
     CheckCuda(cudaEventRecord(stop.event, stream));
@@ -71,7 +73,8 @@ Tensor NormalLogits(int64_t rows, int64_t experts) {
   static test::Random random(1);
   static Tensor pool;
   if (pool.size() < rows * experts) {
-    pool = test::NormalVector(random, std::max<int64_t>(rows * experts, 1 << 22), 1, DType::kBfloat16);
+    pool =
+        test::NormalVector(random, std::max<int64_t>(rows * experts, 1 << 22), 1, DType::kBfloat16);
   }
   Tensor logits = Tensor::Matrix(DType::kBfloat16, rows, experts, pool.data);
   logits.owner = pool.owner;

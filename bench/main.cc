@@ -26,7 +26,8 @@ int main(int argc, char** argv) {
                                                    {"rpc", {bench::Rpcs, false}}};
   for (const std::string& name : absl::GetFlag(FLAGS_sections)) {
     if (sections.contains(name)) continue;
-    absl::FPrintF(stderr, "sections must each be kernels, models, shapes, cpu or rpc, got \"%s\"\n", name);
+    absl::FPrintF(stderr, "sections must each be kernels, models, shapes, cpu or rpc, got \"%s\"\n",
+                  name);
     return 2;
   }
   bench::Report report;
@@ -39,7 +40,8 @@ int main(int argc, char** argv) {
   }
   const std::string path = absl::GetFlag(FLAGS_json);
   if (path.empty()) return 0;
-  std::ofstream file(path == "-" ? "/dev/stdout" : path, path == "-" ? std::ios::app : std::ios::out);
+  std::ofstream file(path == "-" ? "/dev/stdout" : path,
+                     path == "-" ? std::ios::app : std::ios::out);
   if (file << report.Json() << '\n' << std::flush) return 0;
   absl::FPrintF(stderr, "json must be a file that can be written, got \"%s\"\n", path);
   return 1;

@@ -11,7 +11,7 @@ namespace moeroute::client {
 namespace {
 
 constexpr absl::Duration kConfirmationTime = absl::Seconds(2);
-constexpr int64_t kStagingRow = 1 << 20;         // Staging is a matrix, since a dimension is 32-bit.
+constexpr int64_t kStagingRow = 1 << 20;        // Staging is a matrix, since a dimension is 32-bit.
 constexpr int64_t kMaxKeptStaging = 256 << 20;  // Larger staging is freed after its call.
 
 struct Ended {

@@ -28,7 +28,8 @@ absl::StatusOr<Exports::Entry> Exports::Register(Export entry, v1::RegisterBuffe
   const auto response = link_.Call(&Stub::RegisterBuffer, request);
   entry.buffer_id = response.ok() ? response->buffer_id() : 0;
   // Without an answer the server may have mapped it, so it is kept until the session ends.
-  if (response.ok() || link_.failed()) entries_.push_front(std::make_shared<Export>(std::move(entry)));
+  if (response.ok() || link_.failed())
+    entries_.push_front(std::make_shared<Export>(std::move(entry)));
   RETURN_IF_ERROR(response.status());
   return entries_.front();
 }

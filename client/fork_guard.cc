@@ -16,7 +16,8 @@ struct Guard {
   }
 
   Guard() {
-    pthread_atfork([] { Get().mutex.lock(); }, [] { Get().mutex.unlock(); }, [] { Get().InChild(); });
+    pthread_atfork([] { Get().mutex.lock(); }, [] { Get().mutex.unlock(); },
+                   [] { Get().InChild(); });
   }
 
   void InChild() {

@@ -8,8 +8,8 @@ namespace client {
 namespace {
 
 template <class Request, class Response>
-absl::Status Exchange(Method<Request, Response> method,
-                      Connection& connection, v1::Call call, kernels::Operator& op, Stream stream) {
+absl::Status Exchange(Method<Request, Response> method, Connection& connection, v1::Call call,
+                      kernels::Operator& op, Stream stream) {
   Request request;
   *request.mutable_call() = std::move(call);
   Transfer transfer(connection, stream);

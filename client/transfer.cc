@@ -48,7 +48,8 @@ absl::Status Transfer::Choose(const Field& field) {
 }
 
 absl::Status Transfer::Place(const Field& field, v1::Tensor& message) {
-  const Item& item = *std::ranges::find(items_, field.name, [](const Item& one) { return one.field.name; });
+  const Item& item =
+      *std::ranges::find(items_, field.name, [](const Item& one) { return one.field.name; });
   const Tensor& tensor = field.tensor();
   message.set_offset_bytes(item.offset);
   if (item.in_place != nullptr) {
@@ -58,8 +59,9 @@ absl::Status Transfer::Place(const Field& field, v1::Tensor& message) {
   }
   if (item.staging != nullptr) message.set_buffer_id(item.staging->shared->buffer_id);
   if (field.role == Role::kOutput) return absl::OkStatus();
-  return kernels::Copy(
-      tensor, item.staging != nullptr ? item.Staged() : proto::InlineData(tensor, message), stream_);
+  return kernels::Copy(tensor,
+                       item.staging != nullptr ? item.Staged() : proto::InlineData(tensor, message),
+                       stream_);
 }
 
 absl::Status Transfer::Send(kernels::Operator& op, proto::Message& request) {
@@ -90,9 +92,9 @@ absl::Status Transfer::Collect(proto::Message& response) {
     }
     std::string& bytes = *proto::OutputIn(response, item.field.name).mutable_data();
     if (std::ssize(bytes) != kernels::DenseBytes(output)) {
-      return absl::InternalError(absl::StrFormat("the server must answer with %d bytes of %s, got %d",
-                                                 kernels::DenseBytes(output), item.field.name,
-                                                 bytes.size()));
+      return absl::InternalError(
+          absl::StrFormat("the server must answer with %d bytes of %s, got %d",
+                          kernels::DenseBytes(output), item.field.name, bytes.size()));
     }
     RETURN_IF_ERROR(
         kernels::Copy(kernels::DenseAt(output, bytes.data(), Device::Cpu()), output, stream_));

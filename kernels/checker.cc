@@ -61,9 +61,9 @@ bool Checker::Logits(std::string_view name, const Tensor& logits) {
 }
 
 bool Checker::Routes(int64_t tokens, int64_t columns) {
-  return ok() && That(tokens * columns <= kMaxRoutes,
-                      "tokens times topk must be at most %d, got %d times %d", kMaxRoutes, tokens,
-                      columns);
+  return ok() &&
+         That(tokens * columns <= kMaxRoutes,
+              "tokens times topk must be at most %d, got %d times %d", kMaxRoutes, tokens, columns);
 }
 
 bool Checker::TopkIds(const Tensor& topk_ids, const Tensor& live_rows) {
@@ -79,8 +79,8 @@ bool Checker::TopkIds(const Tensor& topk_ids, const Tensor& live_rows) {
 bool Checker::TopkWeights(const Tensor& topk_weights, const Tensor& topk_ids) {
   return Matrix("topk_weights", topk_weights, {DType::kFloat32}, "[tokens, topk]") &&
          That(topk_weights.shape == topk_ids.shape,
-              "topk_weights must have the shape of topk_ids [%d, %d], got [%d, %d]", topk_ids.rows(),
-              topk_ids.columns(), topk_weights.rows(), topk_weights.columns());
+              "topk_weights must have the shape of topk_ids [%d, %d], got [%d, %d]",
+              topk_ids.rows(), topk_ids.columns(), topk_weights.rows(), topk_weights.columns());
 }
 
 bool Checker::RowMasks(const Tensor& is_padding, const Tensor& live_rows, int64_t tokens) {

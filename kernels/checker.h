@@ -18,8 +18,8 @@ inline constexpr DTypes kIdTypes = {DType::kInt32, DType::kUint32, DType::kInt64
 // An output that a call produces.
 struct OutputShape {
   std::string_view name;
-  Tensor shape;            // Without data.
-  bool may_be_longer;      // A longer vector is accepted, and filled to its end.
+  Tensor shape;        // Without data.
+  bool may_be_longer;  // A longer vector is accepted, and filled to its end.
 };
 using OutputShapes = absl::InlinedVector<OutputShape, 16>;
 
@@ -48,7 +48,8 @@ class Checker {
       if (candidate == value) return ok();
     }
     std::string list;
-    for (const Enum candidate : allowed) absl::StrAppend(&list, list.empty() ? "" : ", ", NameOf(candidate));
+    for (const Enum candidate : allowed)
+      absl::StrAppend(&list, list.empty() ? "" : ", ", NameOf(candidate));
     return That(false, "%s must be one of (%s), got %s", name, list, NameOf(value));
   }
 

@@ -11,11 +11,11 @@ struct Pipeline;
 //   Validate    states the rules of inputs and parameters, and the shape of each output.
 //   Lower       adds the stages that compute a valid call whose tensors are all in place.
 // NOLINTBEGIN(bugprone-macro-parentheses): `Op` is a type.
-#define MOEROUTE_DECLARE_OPERATOR(Op)           \
-  namespace kernels {                           \
-  void ListFields(Op& op, FieldList& fields);   \
-  void Validate(const Op& op, Checker& check);  \
-  void Lower(const Op& op, Pipeline& pipeline); \
+#define MOEROUTE_DECLARE_OPERATOR(Op)                           \
+  namespace kernels {                                           \
+  void ListFields(Op& op, FieldList& fields);                   \
+  void Validate(const Op& op, Checker& check);                  \
+  void Lower(const Op& op, Pipeline& pipeline);                 \
   constexpr const char* OperatorName(const Op&) { return #Op; } \
   }
 // NOLINTEND(bugprone-macro-parentheses)

@@ -8,11 +8,16 @@
 #include "kernels/dtype.h"
 
 #ifdef __CUDACC__
+#include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #define MOEROUTE_SHARED __host__ __device__ __forceinline__
 #else
 #define MOEROUTE_SHARED inline
 #endif
+
+// Keeps the code for a rare case out of the common one's way.
+#define MOEROUTE_RARELY(condition) __builtin_expect(static_cast<bool>(condition), false)
+#define MOEROUTE_MOSTLY(condition) __builtin_expect(static_cast<bool>(condition), true)
 
 namespace moeroute::kernels {
 
@@ -28,6 +33,13 @@ MOEROUTE_SHARED constexpr T CeilDiv(T a, T b) {
   return (a + b - 1) / b;
 }
 
+// Unlike std::clamp it takes no references, which would put CUDA's registers in memory.
+template <class T>
+MOEROUTE_SHARED T Clamp(T x, T low, T high) {
+  const T raised = x < low ? low : x;
+  return raised < high ? raised : high;
+}
+
 MOEROUTE_SHARED bool IsFinite(float x) { return (BitsAs<uint32_t>(x) << 1) < 0xFF000000U; }
 
 MOEROUTE_SHARED float WidenBfloat16(uint16_t bits) { return BitsAs<float>(uint32_t{bits} << 16); }
@@ -35,17 +47,20 @@ MOEROUTE_SHARED float WidenBfloat16(uint16_t bits) { return BitsAs<float>(uint32
 #ifdef __CUDACC__
 MOEROUTE_SHARED float WidenFloat16(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
 MOEROUTE_SHARED float RoundToFloat16(float x) { return __half2float(__float2half_rn(x)); }
+MOEROUTE_SHARED float RoundToBfloat16(float x) { return __bfloat162float(__float2bfloat16_rn(x)); }
 #else
 inline float WidenFloat16(uint16_t bits) { return static_cast<float>(BitsAs<_Float16>(bits)); }
 inline float RoundToFloat16(float x) { return static_cast<float>(static_cast<_Float16>(x)); }
+inline float RoundToBfloat16(float x) {
+  const auto bits = BitsAs<uint32_t>(x);
+  return x != x ? x : BitsAs<float>((bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000U);
+}
 #endif
 
 // The value of `dtype` nearest to x, ties to even.
 MOEROUTE_SHARED float RoundTo(DType dtype, float x) {
-  if (dtype == DType::kFloat16) return RoundToFloat16(x);
-  if (dtype != DType::kBfloat16 || x != x) return x;
-  const auto bits = BitsAs<uint32_t>(x);
-  return BitsAs<float>((bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000U);
+  if (dtype == DType::kFloat32) return x;
+  return dtype == DType::kFloat16 ? RoundToFloat16(x) : RoundToBfloat16(x);
 }
 
 // An array of float32, float16 or bfloat16.
@@ -114,9 +129,7 @@ class Divisor {
 // How many of `rows` are live, given an optional count in the device's memory.
 MOEROUTE_SHARED int32_t LiveRows(const volatile int32_t* live_rows, int32_t rows) {
   if (live_rows == nullptr) return rows;
-  const int32_t live = *live_rows;
-  if (live < 0) return 0;
-  return live < rows ? live : rows;
+  return Clamp<int32_t>(*live_rows, 0, rows);
 }
 
 }  // namespace moeroute::kernels

@@ -8,8 +8,8 @@
 #include <string_view>
 #include <utility>
 
-#define RETURN_IF_ERROR(expression)                                       \
-  do {                                                                    \
+#define RETURN_IF_ERROR(expression)                                         \
+  do {                                                                      \
     if (absl::Status failure = (expression); !failure.ok()) return failure; \
   } while (false)
 

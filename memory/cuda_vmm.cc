@@ -68,8 +68,9 @@ absl::StatusOr<Region> ImportVmm(const Descriptor& descriptor, uint64_t size, De
     CUmemGenericAllocationHandle handle = 0;
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver takes the descriptor as a pointer.
     void* fd = reinterpret_cast<void*>(intptr_t{descriptor.get()});
-    const absl::Status imported = CudaStatus(
-        MOEROUTE_DRIVER(cuMemImportFromShareableHandle)(&handle, fd, kByDescriptor), "importing it");
+    const absl::Status imported =
+        CudaStatus(MOEROUTE_DRIVER(cuMemImportFromShareableHandle)(&handle, fd, kByDescriptor),
+                   "importing it");
     if (!imported.ok()) {
       return Invalid("descriptor_id must name CUDA VMM memory, but %s", imported.message());
     }

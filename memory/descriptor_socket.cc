@@ -40,9 +40,10 @@ absl::StatusOr<Descriptor> Open(const std::string& path, decltype(&connect) atta
 bool Await(const Descriptor& socket, int16_t events, absl::Duration timeout) {
   const absl::Time deadline = absl::Now() + timeout;
   pollfd watched = {socket.get(), events, 0};
-  return TEMP_FAILURE_RETRY(poll(
-             &watched, 1,
-             std::clamp<int64_t>(absl::ToInt64Milliseconds(deadline - absl::Now()), 0, INT32_MAX))) > 0;
+  return TEMP_FAILURE_RETRY(
+             poll(&watched, 1,
+                  std::clamp<int64_t>(absl::ToInt64Milliseconds(deadline - absl::Now()), 0,
+                                      INT32_MAX))) > 0;
 }
 
 struct Message {

@@ -12,7 +12,7 @@
 namespace moeroute::memory {
 
 struct Packet {
-  std::string bytes;  // Cut at 64.
+  std::string bytes;      // Cut at 64.
   Descriptor descriptor;  // Of several, only the first is kept.
 };
 

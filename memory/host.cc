@@ -14,8 +14,8 @@ namespace moeroute::memory {
 
 absl::StatusOr<Shareable> CreateHost(uint64_t size) {
   Descriptor descriptor(memfd_create("moeroute", MFD_CLOEXEC | MFD_ALLOW_SEALING));
-  int error = descriptor.valid() ? posix_fallocate(descriptor.get(), 0, static_cast<off_t>(size))
-                                 : errno;
+  int error =
+      descriptor.valid() ? posix_fallocate(descriptor.get(), 0, static_cast<off_t>(size)) : errno;
   if (error == 0 && fcntl(descriptor.get(), F_ADD_SEALS, F_SEAL_SHRINK) != 0) error = errno;
   if (error != 0) {
     return absl::ErrnoToStatus(error, absl::StrCat("creating ", size, " bytes of shared memory"));

@@ -73,21 +73,22 @@ absl::Status Decode(const Message& request, kernels::Operator& op, BufferResolve
     const Reflection& reflect = *holder->GetReflection();
     if (!reflect.HasField(*holder, member)) continue;
     absl::Status status;
-    std::visit(absl::Overload{
-                   [&](Tensor*) {
-                     status = DecodeTensor(
-                         DownCastMessage<v1::Tensor>(reflect.GetMessage(*holder, member)), field, resolve);
-                   },
-                   [&](int64_t* value) { *value = reflect.GetInt64(*holder, member); },
-                   [&](double* value) { *value = reflect.GetDouble(*holder, member); },
-                   [&](bool* value) { *value = reflect.GetBool(*holder, member); },
-                   [&](EnumPointer value) {
-                     const absl::StatusOr<int32_t> decoded =
-                         DecodeEnum(field.name, "", reflect.GetEnumValue(*holder, member), value.names);
-                     status = decoded.status();
-                     if (decoded.ok()) value.Set(*decoded);
-                   }},
-               field.value);
+    std::visit(
+        absl::Overload{[&](Tensor*) {
+                         status = DecodeTensor(
+                             DownCastMessage<v1::Tensor>(reflect.GetMessage(*holder, member)),
+                             field, resolve);
+                       },
+                       [&](int64_t* value) { *value = reflect.GetInt64(*holder, member); },
+                       [&](double* value) { *value = reflect.GetDouble(*holder, member); },
+                       [&](bool* value) { *value = reflect.GetBool(*holder, member); },
+                       [&](EnumPointer value) {
+                         const absl::StatusOr<int32_t> decoded = DecodeEnum(
+                             field.name, "", reflect.GetEnumValue(*holder, member), value.names);
+                         status = decoded.status();
+                         if (decoded.ok()) value.Set(*decoded);
+                       }},
+        field.value);
     RETURN_IF_ERROR(status);
   }
   return absl::OkStatus();
@@ -100,7 +101,8 @@ absl::StatusOr<kernels::Operator> Decode(const v1::Operation& operation, BufferR
   std::string_view name = chosen->message_type()->name();
   name.remove_suffix(std::string_view("Request").size());
   ASSIGN_OR_RETURN(kernels::Operator op, kernels::OperatorNamed(name));
-  RETURN_IF_ERROR(Decode(v1::Operation::GetReflection()->GetMessage(operation, chosen), op, resolve));
+  RETURN_IF_ERROR(
+      Decode(v1::Operation::GetReflection()->GetMessage(operation, chosen), op, resolve));
   return op;
 }
 
@@ -110,17 +112,18 @@ absl::Status Encode(kernels::Operator& op, Message& request, TensorPlacer place)
     const auto [holder, member] = Locate(request, field.name);
     const Reflection& reflect = *holder->GetReflection();
     absl::Status status;
-    std::visit(absl::Overload{
-                   [&](Tensor* value) {
-                     auto& message = DownCastMessage<v1::Tensor>(*reflect.MutableMessage(holder, member));
-                     Describe(*value, message);
-                     status = place(field, message);
-                   },
-                   [&](const int64_t* value) { reflect.SetInt64(holder, member, *value); },
-                   [&](const double* value) { reflect.SetDouble(holder, member, *value); },
-                   [&](const bool* value) { reflect.SetBool(holder, member, *value); },
-                   [&](EnumPointer value) { reflect.SetEnumValue(holder, member, value.Get() + 1); }},
-               field.value);
+    std::visit(
+        absl::Overload{
+            [&](Tensor* value) {
+              auto& message = DownCastMessage<v1::Tensor>(*reflect.MutableMessage(holder, member));
+              Describe(*value, message);
+              status = place(field, message);
+            },
+            [&](const int64_t* value) { reflect.SetInt64(holder, member, *value); },
+            [&](const double* value) { reflect.SetDouble(holder, member, *value); },
+            [&](const bool* value) { reflect.SetBool(holder, member, *value); },
+            [&](EnumPointer value) { reflect.SetEnumValue(holder, member, value.Get() + 1); }},
+        field.value);
     RETURN_IF_ERROR(status);
   }
   return absl::OkStatus();

@@ -6,7 +6,8 @@
 namespace moeroute::proto {
 
 inline constexpr int kMaxMessageBytes = 256 << 20;
-inline constexpr int64_t kMaxInlineBytes = kMaxMessageBytes - (64 << 10);  // Of a message's tensors.
+inline constexpr int64_t kMaxInlineBytes =
+    kMaxMessageBytes - (64 << 10);  // Of a message's tensors.
 
 // A session's.
 inline constexpr uint64_t kMaxBuffers = 1024;

@@ -38,7 +38,8 @@ absl::StatusOr<Executor> OpenExecutor(std::string_view name) {
 absl::Status Executor::Run(kernels::Operator& op, kernels::Plan* plan, CallOptions options) const {
   options.device = device;
   options.stream = stream.get();
-  absl::Status status = plan != nullptr ? plan->Run(op, options, /*wait=*/true) : kernels::Run(op, options);
+  absl::Status status =
+      plan != nullptr ? plan->Run(op, options, /*wait=*/true) : kernels::Run(op, options);
   // Even after a failure: a kernel may be queued, and its buffers must outlast it.
   status.Update(kernels::Synchronize(device, stream.get()));
   return status;
@@ -46,7 +47,8 @@ absl::Status Executor::Run(kernels::Operator& op, kernels::Plan* plan, CallOptio
 
 absl::StatusOr<Executors> Executors::Open(std::vector<std::string> names) {
   if (names.empty()) {
-    for (int gpu = 0; gpu < kernels::GpuCount(); ++gpu) names.push_back(Device::Cuda(gpu).ToString());
+    for (int gpu = 0; gpu < kernels::GpuCount(); ++gpu)
+      names.push_back(Device::Cuda(gpu).ToString());
   }
   if (names.empty()) names = {"cpu"};
   Executors executors;

@@ -39,7 +39,8 @@ int main(int argc, char** argv) {
     spdlog::error("{}", server.status().message());
     return 1;
   }
-  for (const std::string& address : (*server)->addresses()) spdlog::info("listening on {}", address);
+  for (const std::string& address : (*server)->addresses())
+    spdlog::info("listening on {}", address);
   spdlog::default_logger()->flush();
   int received = 0;
   sigwait(&signals, &received);

@@ -44,7 +44,8 @@ struct Server::Parts {
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& options) {
   std::vector<proto::Address> addresses;
-  for (const std::string& text : options.listen.empty() ? std::vector<std::string>(1) : options.listen) {
+  for (const std::string& text :
+       options.listen.empty() ? std::vector<std::string>(1) : options.listen) {
     ASSIGN_OR_RETURN(addresses.emplace_back(), proto::Address::Parse(text));
   }
   ASSIGN_OR_RETURN(server::Executors executors, server::Executors::Open(options.devices));

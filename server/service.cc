@@ -135,8 +135,9 @@ absl::Status Service::Handle(Context context, const v1::ReleaseBufferRequest& re
 absl::Status Service::Handle(Context context, const v1::CreatePlanRequest& request,
                              v1::CreatePlanResponse& response) {
   ASSIGN_OR_RETURN(const auto session, SessionOf(context, request.session_token()));
-  ASSIGN_OR_RETURN(kernels::Operator op,
-                   proto::Decode(request.operation(), absl::bind_front(ResolveBuffer, session.get())));
+  ASSIGN_OR_RETURN(
+      kernels::Operator op,
+      proto::Decode(request.operation(), absl::bind_front(ResolveBuffer, session.get())));
   ASSIGN_OR_RETURN(const Executor* const executor, executors_.For(op, ""));
   const auto create = [&]() -> absl::StatusOr<std::shared_ptr<kernels::Plan>> {
     ASSIGN_OR_RETURN(auto plan, kernels::Plan::Create(op, executor->stream.get()));
@@ -151,8 +152,9 @@ absl::Status Service::Handle(Context context, const v1::UpdatePlanRequest& reque
                              v1::UpdatePlanResponse& /*response*/) {
   ASSIGN_OR_RETURN(const auto session, SessionOf(context, request.session_token()));
   ASSIGN_OR_RETURN(const auto plan, session->plans.Find(request.plan_id()));
-  ASSIGN_OR_RETURN(kernels::Operator op,
-                   proto::Decode(request.operation(), absl::bind_front(ResolveBuffer, session.get())));
+  ASSIGN_OR_RETURN(
+      kernels::Operator op,
+      proto::Decode(request.operation(), absl::bind_front(ResolveBuffer, session.get())));
   ASSIGN_OR_RETURN(const Executor* const executor, executors_.For(op, ""));
   return plan->Update(std::move(op), executor->stream.get());
 }

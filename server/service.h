@@ -13,12 +13,12 @@ class Service final : public v1::Routing::Service {
   Service(const Executors& executors, Sessions& sessions)
       : executors_(executors), sessions_(sessions) {}
 
-#define MOEROUTE_RPC(Name, handling)                                                  \
-  grpc::Status Name(grpc::ServerContext* context, const v1::Name##Request* request,   \
-                    v1::Name##Response* response) override {                          \
-    return proto::ToGrpc(handling);                                                   \
+#define MOEROUTE_RPC(Name, handling)                                                \
+  grpc::Status Name(grpc::ServerContext* context, const v1::Name##Request* request, \
+                    v1::Name##Response* response) override {                        \
+    return proto::ToGrpc(handling);                                                 \
   }
-#define MOEROUTE_OPERATOR_RPC(Op)                                                    \
+#define MOEROUTE_OPERATOR_RPC(Op)                                                      \
   MOEROUTE_RPC(Op, Run(*context, moeroute::Op(), request->call(), *request, *response, \
                        *response->mutable_device_uuid()))
 #define MOEROUTE_OTHER_RPC(Name) MOEROUTE_RPC(Name, Handle(*context, *request, *response))

@@ -22,16 +22,20 @@ void ExpectEachRowsPeak(void* memory, Device device) {
       Values values(256, 0);
       values[0] = first;
       values[255 - row] = 1;
-      const Tensor to = Tensor::Matrix(DType::kBfloat16, 1, 256, logits.as<uint16_t>() + row * kStride, device);
+      const Tensor to =
+          Tensor::Matrix(DType::kBfloat16, 1, 256, logits.as<uint16_t>() + row * kStride, device);
       ASSERT_OK(kernels::Copy(RowOf(values, DType::kBfloat16), to, nullptr));
     }
-    const Tensor ids = OrDie(Router::Local().Run(TopkSigmoid{.gating_output = logits, .topk = 1})).ids;
-    EXPECT_EQ(ValuesOf(OrDie(kernels::Clone(ids, Device::Cpu(), nullptr))), (Values{255, 254, 253, 252, 251}));
+    const Tensor ids =
+        OrDie(Router::Local().Run(TopkSigmoid{.gating_output = logits, .topk = 1})).ids;
+    EXPECT_EQ(ValuesOf(OrDie(kernels::Clone(ids, Device::Cpu(), nullptr))),
+              (Values{255, 254, 253, 252, 251}));
   }
 }
 
 TEST(WideStride, OnTheCpu) {
-  void* memory = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  void* memory = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   ASSERT_NE(memory, MAP_FAILED);
   ExpectEachRowsPeak(memory, Device::Cpu());
   munmap(memory, kBytes);
@@ -39,7 +43,8 @@ TEST(WideStride, OnTheCpu) {
 
 TEST(WideStride, OnCuda) {
   SKIP_WITHOUT_GPUS(1);
-  const absl::StatusOr<Tensor> memory = kernels::Allocate(Tensor::Matrix(DType::kBfloat16, kRows, kStride), kGpu);
+  const absl::StatusOr<Tensor> memory =
+      kernels::Allocate(Tensor::Matrix(DType::kBfloat16, kRows, kStride), kGpu);
   if (!memory.ok()) GTEST_SKIP() << "needs 10 GiB of GPU memory: " << memory.status();
   ExpectEachRowsPeak(memory->data, kGpu);
 }

@@ -32,7 +32,8 @@ PyObject* ExceptionFor(absl::StatusCode code) {
 }
 
 void Refuse(std::string_view name, std::string_view rule, nb::handle value) {
-  Raise(Invalid("%s must be %s, got %s", name, rule, std::string(nb::repr(value).c_str()).substr(0, 80)));
+  Raise(Invalid("%s must be %s, got %s", name, rule,
+                std::string(nb::repr(value).c_str()).substr(0, 80)));
 }
 
 int32_t ToEnumerator(std::string_view name, kernels::Names names, nb::handle value) {
@@ -53,16 +54,20 @@ void SetField(const Field& field, nb::handle value) {
   const auto convert = [&](auto* member, std::string_view rule) {
     if (!nb::try_cast(value, *member)) Refuse(field.name, rule, value);
   };
-  std::visit(absl::Overload{
-                 [&](Tensor* member) { *member = ToTensor(field.name, value, field.role == kernels::Role::kOutput); },
-                 [&](int64_t* member) { convert(member, "a 64-bit integer"); },
-                 [&](double* member) { convert(member, "a number"); },
-                 [&](bool* member) {
-                   *member = value.equal(nb::bool_(true));
-                   if (!*member && !value.equal(nb::bool_(false))) Refuse(field.name, "True or False", value);
-                 },
-                 [&](EnumPointer member) { member.Set(ToEnumerator(field.name, member.names, value)); }},
-             field.value);
+  std::visit(
+      absl::Overload{
+          [&](Tensor* member) {
+            *member = ToTensor(field.name, value, field.role == kernels::Role::kOutput);
+          },
+          [&](int64_t* member) { convert(member, "a 64-bit integer"); },
+          [&](double* member) { convert(member, "a number"); },
+          [&](bool* member) {
+            *member = value.equal(nb::bool_(true));
+            if (!*member && !value.equal(nb::bool_(false)))
+              Refuse(field.name, "True or False", value);
+          },
+          [&](EnumPointer member) { member.Set(ToEnumerator(field.name, member.names, value)); }},
+      field.value);
 }
 
 }  // namespace
@@ -129,11 +134,14 @@ nb::dict FromConfig(const RouterConfig& config) {
   nb::dict values;
   for (Field& field : kernels::FieldsOf(op)) {
     if (!absl::ConsumePrefix(&field.name, "config.")) continue;
-    values[nb::cast(field.name)] = std::visit(
-        absl::Overload{[](Tensor*) { return nb::object(nb::none()); },
-                       [](EnumPointer member) { return member.Get() < 0 ? nb::object(nb::none()) : nb::cast(member.names[member.Get()]); },
-                       [](auto* member) { return nb::cast(*member); }},
-        field.value);
+    values[nb::cast(field.name)] =
+        std::visit(absl::Overload{[](Tensor*) { return nb::object(nb::none()); },
+                                  [](EnumPointer member) {
+                                    return member.Get() < 0 ? nb::object(nb::none())
+                                                            : nb::cast(member.names[member.Get()]);
+                                  },
+                                  [](auto* member) { return nb::cast(*member); }},
+                   field.value);
   }
   return values;
 }

@@ -69,42 +69,55 @@ void BindRouter(nb::module_& module) {
   using HeldPlan = Held<Plan<Route>>;
   using HeldRouter = Held<Router>;
   nb::class_<HeldPlan>(module, "Plan")
-      .def("run", [](const HeldPlan& self, const nb::dict& values, nb::handle empty, uintptr_t stream, int gpu) {
-        const Route op = ToRoute(values);
-        OrRaise(WithoutGil([&] { return self.value->Run(op, ToOptions(empty, stream, gpu)); }));
-      })
+      .def(
+          "run",
+          [](const HeldPlan& self, const nb::dict& values, nb::handle empty, uintptr_t stream,
+             int gpu) {
+            const Route op = ToRoute(values);
+            OrRaise(WithoutGil([&] { return self.value->Run(op, ToOptions(empty, stream, gpu)); }));
+          })
       .def("update", [](const HeldPlan& self, const nb::dict& values, uintptr_t stream) {
         const Route op = ToRoute(values);
         Raise(WithoutGil([&] { return self.value->Update(op, ToStream(stream)); }));
       });
   nb::class_<HeldRouter>(module, "Router")
-      .def("run", [](const HeldRouter& self, std::string_view name, const nb::dict& values, nb::handle empty,
-                     uintptr_t stream, int gpu) {
-        std::visit([&](const auto& op) {
-              OrRaise(WithoutGil([&] { return self.value->Run(op, ToOptions(empty, stream, gpu)); }));
-            }, ToOperator(name, values));
-      })
-      .def("plan", [](const HeldRouter& self, const nb::dict& values, nb::handle dtype, uintptr_t stream) {
-        Route op = ToRoute(values);
-        op.logits = Tensor::Matrix(ToDType("dtype", dtype), 0, std::clamp<int64_t>(op.config.num_experts, 0, INT32_MAX));
-        if (op.config.hash_routing) op.input_ids = Tensor::Vector(DType::kInt64, 0);
-        return HeldPlan(OrRaise(WithoutGil([&] { return self.value->MakePlan(op, ToStream(stream)); })));
-      })
+      .def("run",
+           [](const HeldRouter& self, std::string_view name, const nb::dict& values,
+              nb::handle empty, uintptr_t stream, int gpu) {
+             std::visit(
+                 [&](const auto& op) {
+                   OrRaise(WithoutGil(
+                       [&] { return self.value->Run(op, ToOptions(empty, stream, gpu)); }));
+                 },
+                 ToOperator(name, values));
+           })
+      .def("plan",
+           [](const HeldRouter& self, const nb::dict& values, nb::handle dtype, uintptr_t stream) {
+             Route op = ToRoute(values);
+             op.logits = Tensor::Matrix(ToDType("dtype", dtype), 0,
+                                        std::clamp<int64_t>(op.config.num_experts, 0, INT32_MAX));
+             if (op.config.hash_routing) op.input_ids = Tensor::Vector(DType::kInt64, 0);
+             return HeldPlan(
+                 OrRaise(WithoutGil([&] { return self.value->MakePlan(op, ToStream(stream)); })));
+           })
       .def("close", [](const HeldRouter& self) { WithoutGil([&] { self.value->Close(); }); });
   module.def("local", [] { return HeldRouter(Router::Local()); });
   module.def("connect", [](const std::string& address, double timeout, const std::string& uuid) {
-    return HeldRouter(OrRaise(WithoutGil([&] { return Router::Connect(address, {absl::Seconds(timeout), uuid}); })));
+    return HeldRouter(OrRaise(
+        WithoutGil([&] { return Router::Connect(address, {absl::Seconds(timeout), uuid}); })));
   });
 }
 
 void BindServer(nb::module_& module) {
   using HeldServer = Held<OwnServer>;
   nb::class_<HeldServer>(module, "Server").def("close", &HeldServer::Drop);
-  module.def("serve", [](const std::vector<std::string>& listen, const std::vector<std::string>& devices) {
-    std::unique_ptr<Server> server = OrRaise(WithoutGil([&] { return Server::Start({listen, devices}); }));
-    const std::vector<std::string> addresses = server->addresses();
-    return nb::make_tuple(HeldServer(OwnServer(std::move(server))), addresses);
-  });
+  module.def("serve",
+             [](const std::vector<std::string>& listen, const std::vector<std::string>& devices) {
+               std::unique_ptr<Server> server =
+                   OrRaise(WithoutGil([&] { return Server::Start({listen, devices}); }));
+               const std::vector<std::string> addresses = server->addresses();
+               return nb::make_tuple(HeldServer(OwnServer(std::move(server))), addresses);
+             });
 }
 
 }  // namespace
@@ -114,9 +127,12 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
   BindRouter(module);
   BindServer(module);
-  module.def("read_config", [](const nb::bytes& path, std::optional<int64_t> layer) {
-    return FromConfig(OrRaise(RouterConfig::FromFile({path.c_str(), path.size()}, layer)));
-  }, nb::arg("path"), nb::arg("layer").none());
+  module.def(
+      "read_config",
+      [](const nb::bytes& path, std::optional<int64_t> layer) {
+        return FromConfig(OrRaise(RouterConfig::FromFile({path.c_str(), path.size()}, layer)));
+      },
+      nb::arg("path"), nb::arg("layer").none());
 }
 
 }  // namespace moeroute::python

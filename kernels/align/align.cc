@@ -43,7 +43,8 @@ void Validate(const AlignBlockSize& op, Checker& check) {
 
 void Lower(const AlignBlockSize& op, Pipeline& pipeline) {
   GroupArgs& args = AddGroup(pipeline, op.topk_ids, op.live_rows, op.num_experts);
-  (op.map_after ? args.map_after : args.map_before) = op.expert_map.as<int32_t>();
+  args.map = op.expert_map.as<int32_t>();
+  args.map_after = op.map_after;
   args.block_size = Divisor(op.block_size);
   args.total = op.out.num_tokens_post_pad.as<int32_t>();
   args.sorted_routes = op.out.sorted_token_ids.as<int32_t>();

@@ -33,7 +33,8 @@ std::vector<int32_t> ShuffledExperts(int32_t experts) {
   std::iota(order.begin(), order.end(), 0);
   // Not std::shuffle: the order must be the one that PyTorch draws.
   std::mt19937 random(1024);
-  for (int32_t i = 0; i + 1 < experts; ++i) std::swap(order[i], order[i + random() % (experts - i)]);
+  for (int32_t i = 0; i + 1 < experts; ++i)
+    std::swap(order[i], order[i + random() % (experts - i)]);
   return order;
 }
 

@@ -51,8 +51,9 @@ void ReadGroups(ModelJson& model, GroupScore score, RouterConfig& config) {
 RouterConfig DeepseekV2(ModelJson& model) {
   RouterConfig config = Plain(model, kSoftmax, false);
   if (model.Flag({"norm_topk_prob"}, false)) {
-    model.Refuse(Invalid("norm_topk_prob must be false for deepseek_v2, whose implementations "
-                         "disagree on what it means, got true"));
+    model.Refuse(
+        Invalid("norm_topk_prob must be false for deepseek_v2, whose implementations "
+                "disagree on what it means, got true"));
   }
   config.routed_scaling_factor = model.Number({"routed_scaling_factor"}, 1);
   if (model.Text({"topk_method"}, "greedy") == "greedy") return config;
@@ -91,12 +92,12 @@ using Reader = RouterConfig (*)(ModelJson&);
 
 const std::map<std::string, Reader>& Families() {
   static const auto& families = *new std::map<std::string, Reader>{
-      {"deepseek_v2", DeepseekV2}, {"deepseek_v3", DeepseekV3},   {"deepseek_v32", DeepseekV3},
-      {"deepseek_v4", DeepseekV4}, {"glm4_moe", DeepseekV3},      {"glm4_moe_lite", DeepseekV3},
-      {"glm_moe_dsa", DeepseekV3}, {"gpt_oss", GptOss},           {"granitemoe", GptOss},
-      {"kimi_k2", DeepseekV3},     {"kimi_linear", DeepseekV3},   {"llama4_text", Llama4},
-      {"minimax_m2", MiniMax},     {"mixtral", Mixtral},          {"nemotron_h", DeepseekV3},
-      {"olmoe", Qwen<false>},      {"qwen2_moe", Qwen<false>},    {"qwen3_moe", Qwen<false>},
+      {"deepseek_v2", DeepseekV2}, {"deepseek_v3", DeepseekV3}, {"deepseek_v32", DeepseekV3},
+      {"deepseek_v4", DeepseekV4}, {"glm4_moe", DeepseekV3},    {"glm4_moe_lite", DeepseekV3},
+      {"glm_moe_dsa", DeepseekV3}, {"gpt_oss", GptOss},         {"granitemoe", GptOss},
+      {"kimi_k2", DeepseekV3},     {"kimi_linear", DeepseekV3}, {"llama4_text", Llama4},
+      {"minimax_m2", MiniMax},     {"mixtral", Mixtral},        {"nemotron_h", DeepseekV3},
+      {"olmoe", Qwen<false>},      {"qwen2_moe", Qwen<false>},  {"qwen3_moe", Qwen<false>},
       {"qwen3_next", Qwen<true>}};
   return families;
 }
@@ -151,8 +152,8 @@ RouterConfig ReadRouter(ModelJson& model, std::optional<int64_t> layer) {
   if (std::ranges::none_of(model.FieldNames(), [](const std::string& name) {
         return absl::StrContains(name, "expert");
       })) {
-    model.Refuse(Invalid("model_type %s is a dense model here: no field names any experts",
-                         Quoted(type)));
+    model.Refuse(
+        Invalid("model_type %s is a dense model here: no field names any experts", Quoted(type)));
   } else if (family == Families().end()) {
     model.Refuse(Invalid(
         "model_type must be one whose router is known (%s), got %s; build a RouterConfig from its "

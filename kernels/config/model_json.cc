@@ -19,12 +19,14 @@ using rapidjson::Value;
 // Python's json module writes NaN and Infinity; people add comments and trailing commas.
 constexpr unsigned kParseFlags = rapidjson::kParseIterativeFlag | rapidjson::kParseNanAndInfFlag |
                                  rapidjson::kParseFullPrecisionFlag |
-                                 rapidjson::kParseTrailingCommasFlag | rapidjson::kParseCommentsFlag;
+                                 rapidjson::kParseTrailingCommasFlag |
+                                 rapidjson::kParseCommentsFlag;
 
 std::string TextOf(const Value& value) { return {value.GetString(), value.GetStringLength()}; }
 
 std::string Describe(const Value& value) {
-  if (value.IsString()) return absl::StrCat("\"", absl::CHexEscape(TextOf(value).substr(0, 60)), "\"");
+  if (value.IsString())
+    return absl::StrCat("\"", absl::CHexEscape(TextOf(value).substr(0, 60)), "\"");
   if (value.IsNumber()) return absl::StrCat(value.GetDouble());
   if (value.IsBool()) return value.GetBool() ? "true" : "false";
   if (value.IsNull()) return "null";
@@ -109,7 +111,8 @@ std::string ModelJson::Text(Spellings names, std::optional<std::string> fallback
 std::vector<std::string> ModelJson::List(const char* name) {
   using Items = std::vector<std::string>;
   return Read<Items>({name}, Items(), "a list", [](const Value& value) -> std::optional<Items> {
-    if (value.IsString()) return Items(absl::StrSplit(TextOf(value), absl::ByAnyChar(", "), absl::SkipEmpty()));
+    if (value.IsString())
+      return Items(absl::StrSplit(TextOf(value), absl::ByAnyChar(", "), absl::SkipEmpty()));
     if (!value.IsArray()) return std::nullopt;
     Items items;
     for (const Value& item : value.GetArray()) {

@@ -7,7 +7,7 @@ namespace moeroute::kernels {
 // What choosing a kernel needs to know of a GPU.
 struct GpuInfo {
   int multiprocessors = 0;
-  int max_shared_bytes = 0;  // A block.
+  int max_shared_bytes = 0;   // A block.
   bool has_clusters = false;  // And programmatic dependent launch: sm_90 and later.
 };
 

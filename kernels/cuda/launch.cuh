@@ -54,12 +54,27 @@ cudaError_t LoadKernels(const GpuInfo& gpu, Kernels... kernels) {
 // kernel get ready meanwhile. That one makes the same wait, or else was launched to start after us.
 __device__ __forceinline__ void AwaitEarlierKernels() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
   asm volatile("griddepcontrol.wait;" ::: "memory");
+  // Not sooner: blocks of several waiting kernels would pile up unevenly on the multiprocessors.
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-// A barrier over a grid that is one cluster. Without clusters such a grid is one block.
+// Barriers over a grid that is one cluster. Without clusters such a grid is one block.
+//
+// Every block says that it has started, and waits for the others before it touches their memory.
+__device__ __forceinline__ void AnnounceStart() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;");
+#endif
+}
+
+__device__ __forceinline__ void AwaitStarts() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+#endif
+}
+
 __device__ __forceinline__ void SyncCluster() {
 #if __CUDA_ARCH__ >= 900
   cooperative_groups::cluster_group::sync();
@@ -76,9 +91,12 @@ __device__ __forceinline__ T* InBlock(int block, T* mine) {
 #endif
 }
 
-__device__ __forceinline__ char* SharedMemory() {
+// The block's shared memory from `offset` on, which is the same throughout the warp. The shuffle
+// keeps the compiler from working the address out anew, slowly, at each use.
+__device__ __forceinline__ char* SharedMemory(int offset = 0) {
   extern __shared__ __align__(16) char shared_memory[];
-  return shared_memory;
+  const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(shared_memory + offset));
+  return static_cast<char*>(__cvta_shared_to_generic(__shfl_sync(kAllLanes, address, 0)));
 }
 
 __device__ __forceinline__ int Lane() { return static_cast<int>(threadIdx.x % kWarpSize); }

@@ -12,10 +12,10 @@
 #include "kernels/tensor.h"
 
 // A function of the driver, which is not linked in. Use it only inside OnDevice() for a GPU.
-#define MOEROUTE_DRIVER(function)                                                   \
-  ([] {                                                                             \
-    static void* const kAddress = ::moeroute::kernels::DriverFunction(#function);   \
-    return reinterpret_cast<decltype(&(function))>(kAddress);                       \
+#define MOEROUTE_DRIVER(function)                                                 \
+  ([] {                                                                           \
+    static void* const kAddress = ::moeroute::kernels::DriverFunction(#function); \
+    return reinterpret_cast<decltype(&(function))>(kAddress);                     \
   }())
 
 namespace moeroute::kernels {

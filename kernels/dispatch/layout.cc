@@ -46,7 +46,8 @@ void Validate(const DispatchLayout& op, Checker& check) {
                  Tensor::Vector(DType::kInt32, op.ep_size / kRanksPerNode));
   }
   check.Output("out.num_tokens_per_expert", Tensor::Vector(DType::kInt32, op.num_experts));
-  check.Output("out.is_token_in_rank", Tensor::Matrix(DType::kBool, op.topk_ids.rows(), op.ep_size));
+  check.Output("out.is_token_in_rank",
+               Tensor::Matrix(DType::kBool, op.topk_ids.rows(), op.ep_size));
 }
 
 void Lower(const DispatchLayout& op, Pipeline& pipeline) {

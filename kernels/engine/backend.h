@@ -24,7 +24,8 @@ class Backend {
   // in host memory: then the call is complete.
   virtual absl::Status Run(Operator& op, Stream stream) = 0;
 
-  // A copy of a host tensor on this device. Waits for no caller's stream, so it works under capture.
+  // A copy of a host tensor on this device. Waits for no caller's stream, so it works under
+  // capture.
   virtual absl::StatusOr<Tensor> Upload(const Tensor& from) = 0;
 
  protected:

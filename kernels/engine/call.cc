@@ -27,9 +27,10 @@ absl::Status CheckOutput(const Field& field, const OutputShapes& outputs) {
       given.columns() == needed.columns()) {
     return absl::OkStatus();
   }
-  return Invalid("%s must be %s%s, got %s", field.name, needed.ToString(),
-                 output->may_be_longer ? absl::StrCat(" or longer, up to ", kMaxOutputElements) : "",
-                 given.ToString());
+  return Invalid(
+      "%s must be %s%s, got %s", field.name, needed.ToString(),
+      output->may_be_longer ? absl::StrCat(" or longer, up to ", kMaxOutputElements) : "",
+      given.ToString());
 }
 
 // Whether a dense tensor has a byte in common with any row of another.

@@ -41,8 +41,8 @@ class CudaBackend : public Backend {
     const auto* on_host = std::ranges::find_if(tensors, NeedsStaging);
     return OnDevice(device_, [&] {
       if (on_host == tensors.end()) return Launch(op, stream);
-      RETURN_IF_ERROR(RefuseCapture(device_, stream,
-                                    absl::StrCat("a call with ", on_host->name, " in host memory")));
+      RETURN_IF_ERROR(RefuseCapture(
+          device_, stream, absl::StrCat("a call with ", on_host->name, " in host memory")));
       // Wait even after a failure: queued copies still use the caller's memory.
       absl::Status status = LaunchStaged(op, stream);
       status.Update(Synchronize(device_, stream));
@@ -71,7 +71,7 @@ class CudaBackend : public Backend {
     const size_t copy_bytes = CeilDiv<size_t>(pipeline.CopiedIds(), 4) * 16;
     size_t group_bytes = 0;
     for (const GroupArgs& stage : pipeline.groups) {
-      group_bytes = std::max(group_bytes, GroupScratchBytes(stage, gpu_));
+      group_bytes = std::max(group_bytes, GroupScratchBytes(stage));
     }
     ASSIGN_OR_RETURN(const std::shared_ptr<void> scratch,
                      scratch_.Take(copy_bytes + group_bytes, stream));

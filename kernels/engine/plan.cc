@@ -19,8 +19,7 @@ absl::Status CheckInput(const Field& given, const Tensor& planned) {
   const Tensor& tensor = given.tensor();
   // Vectors (masks and token ids) may be of any dtype that the operator takes.
   if (!tensor.given() || planned.rank != 2 ||
-      (tensor.dtype == planned.dtype &&
-       tensor.columns() == planned.columns())) {
+      (tensor.dtype == planned.dtype && tensor.columns() == planned.columns())) {
     return absl::OkStatus();
   }
   return Invalid("%s must have the plan's dtype and columns (%s, %d), got %s", given.name,

@@ -42,7 +42,8 @@ absl::StatusOr<void*> ScratchPool::TakeForGraph(size_t bytes, cudaStream_t strea
   // No CUDA call is made under the lock, which CUDA's callback takes.
   std::unique_lock lock(mutex_);
   for (const GraphBlock& block : graph_blocks_) {
-    if (block.in_use && block.capture == capture && block.stream == stream && block.bytes >= bytes) {
+    if (block.in_use && block.capture == capture && block.stream == stream &&
+        block.bytes >= bytes) {
       return block.data;
     }
   }
@@ -68,7 +69,8 @@ absl::StatusOr<void*> ScratchPool::TakeForGraph(size_t bytes, cudaStream_t strea
   };
   cudaUserObject_t object = nullptr;
   RETURN_IF_ERROR(CudaStatus(
-      cudaUserObjectCreate(&object, &*block, give_back, 1, cudaUserObjectNoDestructorSync), kDoing));
+      cudaUserObjectCreate(&object, &*block, give_back, 1, cudaUserObjectNoDestructorSync),
+      kDoing));
   RETURN_IF_ERROR(
       CudaStatus(cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove), kDoing));
   return block->data;

@@ -12,7 +12,11 @@ inline int64_t DenseBytes(const Tensor& shape) { return shape.size() * SizeOf(sh
 
 // A dense tensor with the dtype and shape of `shape`, and no owner.
 inline Tensor DenseAt(const Tensor& shape, void* data, Device device) {
-  return {.dtype = shape.dtype, .rank = shape.rank, .shape = shape.shape, .data = data, .device = device};
+  return {.dtype = shape.dtype,
+          .rank = shape.rank,
+          .shape = shape.shape,
+          .data = data,
+          .device = device};
 }
 
 // Room for a dense tensor in a buffer that holds several, so that the next is well aligned too.

@@ -23,7 +23,7 @@ cc_library(
 cc_library(
     name = "block_group",
     hdrs = ["tuning.h"],
-    textual_hdrs = ["block_group.cuh"],
+    textual_hdrs = glob(["*.cuh"]),
     deps = [
         ":group",
         "//kernels/cuda:launch",

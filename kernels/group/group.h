@@ -12,7 +12,7 @@ namespace moeroute::kernels {
 
 // Which bucket a route goes to. Only kEveryId keeps routes whose id is not an expert's.
 enum class Bucketing : int32_t {
-  kExpert,        // Its expert's, after `map_before`.
+  kExpert,        // Its expert's, after `map` unless `map_after`.
   kEveryId,       // The same, with a first bucket for negative ids and a last for ids too large.
   kRoutedExpert,  // Its expert's, leaving out the shared slot that ends each `width` ids.
   kOncePerRow,    // id / `width`; of a row's routes to one bucket, only the first counts.
@@ -28,7 +28,8 @@ struct GroupArgs {
 
   int32_t buckets = 0;
   Bucketing bucketing = Bucketing::kExpert;
-  const int32_t* map_before = nullptr;
+  const int32_t* map = nullptr;
+  bool map_after = false;  // Maps only the blocks' labels.
   Divisor width;
   Divisor block_size;  // Each bucket is padded to a multiple of it.
 
@@ -38,9 +39,8 @@ struct GroupArgs {
   int32_t* block_experts = nullptr;
   int32_t sorted_capacity = 0;
   int32_t block_capacity = 0;
-  const int32_t* map_after = nullptr;
 
-  int32_t* counts = nullptr;  // Optional: routes a bucket, without kEveryId's two extra.
+  int32_t* counts = nullptr;      // Optional: routes a bucket, without kEveryId's two extra.
   uint8_t* membership = nullptr;  // Optional: [rows, buckets].
 
   // The dispatch plan's outputs, with kEveryId. A rank has `width` experts.
@@ -60,24 +60,30 @@ struct GroupStages {
   std::array<GroupArgs, 6> stages;
 };
 
-MOEROUTE_SHARED int32_t MappedExpert(const GroupArgs& args, const volatile int32_t* map, int32_t id) {
-  if (map == nullptr) return id;
+// The id itself if it is an expert's, else -1 or `experts`, whichever is nearer.
+MOEROUTE_SHARED int32_t NarrowId(const GroupArgs& args, int64_t id) {
+  return static_cast<int32_t>(Clamp<int64_t>(id, -1, args.experts));
+}
+
+// `map` is args.map or a copy of it.
+MOEROUTE_SHARED int32_t MappedExpert(const GroupArgs& args, const volatile int32_t* map,
+                                     int32_t id) {
+  if (args.map == nullptr) return id;
   const int32_t mapped = map[id];
   return mapped >= 0 && mapped < args.experts ? mapped : -1;
 }
 
-// The bucket of a route whose id is `wide_id`, or -1 if it is dropped. ids[i] is the id of route i.
-template <class Ids>
-MOEROUTE_SHARED int32_t BucketOf(const GroupArgs& args, int64_t wide_id, const Ids& ids, int32_t route) {
-  const bool valid = static_cast<uint64_t>(wide_id) < static_cast<uint64_t>(args.experts);
-  const auto id = static_cast<int32_t>(wide_id);
-  if (args.bucketing == Bucketing::kExpert) {
-    return valid ? MappedExpert(args, args.map_before, id) : -1;
+// The bucket of a route, or -1 if it is dropped. ids[i] is NarrowId() of route i, counted from the
+// start of any row.
+MOEROUTE_SHARED int32_t BucketOf(const GroupArgs& args, const int32_t* map, const int32_t* ids,
+                                 int32_t route) {
+  const int32_t id = ids[route];
+  const bool valid = static_cast<uint32_t>(id) < static_cast<uint32_t>(args.experts);
+  if (MOEROUTE_MOSTLY(args.bucketing == Bucketing::kExpert)) {
+    if (!valid) return -1;
+    return args.map_after ? id : MappedExpert(args, map, id);
   }
-  if (args.bucketing == Bucketing::kEveryId) {
-    if (valid) return id + 1;
-    return wide_id < 0 ? 0 : args.experts + 1;
-  }
+  if (args.bucketing == Bucketing::kEveryId) return id + 1;
   if (!valid) return -1;
   const int32_t part = args.width.Floor(id);
   const int32_t low = part * args.width.value();
@@ -85,8 +91,7 @@ MOEROUTE_SHARED int32_t BucketOf(const GroupArgs& args, int64_t wide_id, const I
   if (args.bucketing == Bucketing::kRoutedExpert) return id == high ? -1 : id - part;
   const int32_t row_start = args.columns.Floor(route) * args.columns.value();
   for (int32_t earlier = route - 1; earlier >= row_start; --earlier) {
-    const int64_t other = ids[earlier];
-    if (other >= low && other <= high) return -1;
+    if (ids[earlier] >= low && ids[earlier] <= high) return -1;
   }
   return part;
 }
@@ -119,20 +124,29 @@ MOEROUTE_SHARED void WriteTotals(const GroupArgs& args, const int32_t* starts, i
   }
 }
 
-// Records that a route of `bucket` is at `position` of the sorted, padded order.
-MOEROUTE_SHARED void PlaceRoute(const GroupArgs& args, int32_t route, int32_t bucket,
-                                int32_t position, int32_t live_routes) {
-  if (args.total != nullptr) {
-    args.sorted_routes[position] = route;
+MOEROUTE_SHARED bool PlacesRoutes(const GroupArgs& args) {
+  return args.total != nullptr || args.sorted_tokens != nullptr || args.membership != nullptr;
+}
+
+// Records that a route of `bucket` is at `position` of the sorted, padded order. It writes only
+// where mine(array, index) holds.
+template <class Mine>
+MOEROUTE_SHARED void PlaceRoute(const GroupArgs& args, const int32_t* map, int32_t route,
+                                int32_t bucket, int32_t position, int32_t live_routes,
+                                const Mine& mine) {
+  if (MOEROUTE_MOSTLY(args.total != nullptr)) {
+    if (mine(args.sorted_routes, position)) args.sorted_routes[position] = route;
     const int32_t block = args.block_size.Floor(position);
-    if (block * args.block_size.value() == position) {
-      args.block_experts[block] = MappedExpert(args, args.map_after, bucket);
+    if (block * args.block_size.value() == position && mine(args.block_experts, block)) {
+      args.block_experts[block] = args.map_after ? MappedExpert(args, map, bucket) : bucket;
     }
   } else if (args.sorted_tokens != nullptr) {
+    if (!mine(args.sorted_tokens, position)) return;
     args.sorted_tokens[position] = args.columns.Floor(route);
     args.sorted_weights[position] = route < live_routes ? args.weights[route] : 0.0F;
   } else if (args.membership != nullptr) {
-    args.membership[args.columns.Floor(route) * args.buckets + bucket] = 1;
+    const int32_t index = args.columns.Floor(route) * args.buckets + bucket;
+    if (mine(args.membership, index)) args.membership[index] = 1;
   }
 }
 

@@ -19,10 +19,12 @@ void GroupRoutes(const GroupArgs& shared_args) {
   const GroupArgs args = shared_args;  // A local copy cannot alias the outputs.
   const int32_t live_routes = LiveRoutes(args);
   // Each id is read once: what was counted is what is placed, even if the input changes meanwhile.
+  absl::FixedArray<int32_t, 1024> ids(args.routes);
   absl::FixedArray<int16_t, 2048> buckets(args.routes);
   absl::FixedArray<int32_t, 1024> cursors(args.buckets + 1, 0);
   for (int32_t route = 0; route < args.routes; ++route) {
-    const int32_t bucket = BucketOf(args, route < live_routes ? args.ids[route] : -1, args.ids, route);
+    ids[route] = route < live_routes ? NarrowId(args, args.ids[route]) : -1;
+    const int32_t bucket = BucketOf(args, args.map, ids.data(), route);
     buckets[route] = static_cast<int16_t>(bucket);
     if (bucket >= 0) ++cursors[bucket];
   }
@@ -45,7 +47,9 @@ void GroupRoutes(const GroupArgs& shared_args) {
   }
   for (int32_t route = 0; route < args.routes; ++route) {
     const int32_t bucket = buckets[route];
-    if (bucket >= 0) PlaceRoute(args, route, bucket, cursors[bucket]++, live_routes);
+    if (bucket >= 0)
+      PlaceRoute(args, args.map, route, bucket, cursors[bucket]++, live_routes,
+                 [](const void*, int32_t) { return true; });
   }
 }
 

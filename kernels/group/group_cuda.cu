@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "kernels/group/block_group.cuh"
+#include "kernels/size_limits.h"
 
 namespace moeroute::kernels {
 namespace {
@@ -12,146 +13,162 @@ constexpr int kMaxThreads = kMaxGroupWarps * kWarpSize;
 
 __global__ void __launch_bounds__(kMaxThreads)
     GroupInOneLaunch(const Tiling tiling, const __grid_constant__ GroupArgs args) {
-  const BlockGrouper grouper(tiling, SharedMemory());
+  const BlockGrouper grouper(tiling, SharedMemory(), 0, args.routes);
   grouper.Clear();
-  if (gridDim.x > 1) SyncCluster();
   AwaitEarlierKernels();
-  const int32_t live_routes = LiveRoutes(args);
-  FillOutputs(args);
-  Tickets tickets;
-  grouper.ReadBuckets(args, args.ids, live_routes, tickets);
-  grouper.GroupInCluster(args, live_routes, tickets);
+  grouper.GroupOnlyTile(args, grouper.LoadAndFill(args));
 }
 
 // What the first pass leaves for the last, which so never reads the caller's ids again.
 struct Scratch {
-  int32_t* counts;   // [tiles + 1][pitch]. After ScanTiles: those of earlier tiles.
-  int32_t* tickets;  // A route: bucket << 16 | rank in the tile, or -1.
+  int32_t tiles;
+  uint16_t* counts;  // [tiles][pitch].
+  int32_t* scanned;  // Null, or [tiles + 1][pitch]: the counts of all earlier tiles.
+  int32_t* tickets;  // [routes].
 };
+
+__device__ __forceinline__ BlockGrouper GrouperOfTile(const Tiling& tiling, const GroupArgs& args,
+                                                      int offset = 0) {
+  const int first = blockIdx.x * tiling.tile_routes;
+  return {tiling, SharedMemory(offset), first, min(tiling.tile_routes, args.routes - first)};
+}
 
 __global__ void __launch_bounds__(kMaxThreads)
     CountTiles(const Tiling tiling, const Scratch scratch, const __grid_constant__ GroupArgs args) {
-  const BlockGrouper grouper(tiling, SharedMemory());
+  const BlockGrouper grouper = GrouperOfTile(tiling, args);
   grouper.Clear();
   AwaitEarlierKernels();
-  FillOutputs(args);
-  Tickets tickets;
-  grouper.ReadBuckets(args, args.ids, LiveRoutes(args), tickets);
-  grouper.Rank(args, tickets);
+  grouper.LoadAndFill(args);
+  grouper.Rank(args);
 #pragma unroll 1
   for (int bucket = threadIdx.x; bucket < tiling.pitch; bucket += blockDim.x) {
     scratch.counts[size_t{blockIdx.x} * tiling.pitch + bucket] = grouper.SumOverWarps(bucket);
   }
+  if (!PlacesRoutes(args)) return;
   __syncthreads();
-  grouper.ForRoutes(args, [&](int step, int route) {
-    const Ticket& ticket = tickets[step];
-    scratch.tickets[route] =
-        ticket.bucket < 0 ? -1 : ticket.bucket << 16 | grouper.RankInTile(ticket);
-  });
+  grouper.ForTickets([&](int route, int32_t ticket) { scratch.tickets[route] = ticket; });
 }
 
 constexpr int kScanColumns = 8;
 constexpr int kScanSlices = kMaxThreads / kScanColumns;
 
 // An exclusive sum down each column of counts; the row after the last tile gets the totals.
-__global__ void __launch_bounds__(kMaxThreads) ScanTiles(int32_t* counts, int tiles, int pitch) {
+__global__ void __launch_bounds__(kMaxThreads) ScanTiles(const Scratch scratch, const int pitch) {
   auto* slice_sums = reinterpret_cast<int32_t*>(SharedMemory());
   const int slice = threadIdx.x / kScanColumns;
-  const int per_slice = CeilDiv(tiles, kScanSlices);
-  const int first = min(slice * per_slice, tiles);
-  const int end = min(first + per_slice, tiles);
-  int32_t* column = counts + blockIdx.x * kScanColumns + threadIdx.x % kScanColumns;
+  const int per_slice = CeilDiv(scratch.tiles, kScanSlices);
+  const int first = min(slice * per_slice, scratch.tiles);
+  const int end = min(first + per_slice, scratch.tiles);
+  const int column = blockIdx.x * kScanColumns + threadIdx.x % kScanColumns;
+  const uint16_t* __restrict__ counts = scratch.counts + column;
+  int32_t* __restrict__ scanned = scratch.scanned + column;
   AwaitEarlierKernels();
   int32_t sum = 0;
-#pragma unroll 8
-  for (int tile = first; tile < end; ++tile) sum += column[size_t(tile) * pitch];
+#pragma unroll 4
+  for (int tile = first; tile < end; ++tile) sum += counts[size_t(tile) * pitch];
   slice_sums[threadIdx.x] = sum;
   __syncthreads();
   sum = 0;
+#pragma unroll 8
   for (int i = threadIdx.x % kScanColumns; i < threadIdx.x; i += kScanColumns) sum += slice_sums[i];
-  for (int tile = first; tile < end; ++tile) sum += std::exchange(column[size_t(tile) * pitch], sum);
-  if (slice == kScanSlices - 1) column[size_t(tiles) * pitch] = sum;
+#pragma unroll 4
+  for (int tile = first; tile < end; ++tile) {
+    scanned[size_t(tile) * pitch] = std::exchange(sum, sum + counts[size_t(tile) * pitch]);
+  }
+  if (slice == kScanSlices - 1) scanned[size_t(scratch.tiles) * pitch] = sum;
 }
 
-// Adds up the counts of every tile into `sums`, which starts as zeros. A thread takes four buckets
-// of some of the tiles.
-__device__ void SumTiles(const int32_t* counts, int pitch, int buckets, BucketCount* sums) {
-  const int fours = CeilDiv(buckets, 4);
-  const int slices = max(1, static_cast<int>(blockDim.x) / fours);
-  for (int item = threadIdx.x; item < fours * slices; item += blockDim.x) {
-    const int bucket = item % fours * 4;
-    BucketCount mine[4];
-#pragma unroll 8
-    for (int tile = item / fours; tile < gridDim.x; tile += slices) {
-      const int4 four = *reinterpret_cast<const int4*>(counts + tile * pitch + bucket);
-      const int32_t values[4] = {four.x, four.y, four.z, four.w};
+// Adds up the counts of every tile into `sums`, which starts as zeros: [all, before][4][pitch / 4],
+// so that a warp's additions meet no bank twice. A thread takes four buckets of a few tiles, whose
+// 16-bit counts cannot overflow.
+__device__ __forceinline__ void SumTiles(const Scratch& scratch, int pitch, const Divisor& fours,
+                                         int32_t* sums) {
+  constexpr int kTiles = 8;
+  static_assert(kTiles * std::max<int>(kMaxTileRoutes, kMaxExperts) < 65536);
+#pragma unroll 1
+  for (int item = threadIdx.x; item < fours.value() * CeilDiv(scratch.tiles, kTiles);
+       item += blockDim.x) {
+    const int first = fours.Floor(item) * kTiles;
+    const int four = item - fours.Floor(item) * fours.value();
+    const auto* column = reinterpret_cast<const uint2*>(scratch.counts + first * pitch) + four;
+    uint2 counts[kTiles];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        mine[i].all += values[i];
-        if (tile < blockIdx.x) mine[i].before += values[i];
-      }
-    }
+    for (int i = 0; i < kTiles; ++i)
+      counts[i] = first + i < scratch.tiles ? __ldcg(column + i * (pitch / 4)) : uint2{};
+    uint2 all = {};
+    uint2 before = {};
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      atomicAdd(&sums[bucket + i].all, mine[i].all);
-      atomicAdd(&sums[bucket + i].before, mine[i].before);
+    for (int i = 0; i < kTiles; ++i) {
+      all = {all.x + counts[i].x, all.y + counts[i].y};
+      if (first + i < blockIdx.x) before = all;
     }
+    const uint32_t pairs[4] = {all.x, all.y, before.x, before.y};
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      atomicAdd(sums + i * (pitch / 4) + four, pairs[i / 2] >> i % 2 * 16 & 0xFFFF);
   }
 }
 
 __global__ void __launch_bounds__(kMaxThreads)
-    PlaceTiles(const Tiling tiling, const Scratch scratch, const bool scanned,
+    PlaceTiles(const Tiling tiling, const Scratch scratch, const Divisor fours,
                const __grid_constant__ GroupArgs args) {
-  auto* sums = reinterpret_cast<BucketCount*>(SharedMemory());
-  const BlockGrouper grouper(tiling, reinterpret_cast<char*>(sums + tiling.pitch));
-  for (int bucket = threadIdx.x; bucket < tiling.pitch; bucket += blockDim.x) sums[bucket] = {};
+  constexpr int kAtOnce = kMaxTileRoutes / kMaxThreads;
+  const int pitch = tiling.pitch;
+  auto* sums = reinterpret_cast<int32_t*>(SharedMemory());
+  const BlockGrouper grouper = GrouperOfTile(tiling, args, 8 * pitch);
+#pragma unroll 1
+  for (int i = threadIdx.x; i < 2 * pitch; i += blockDim.x) sums[i] = 0;
   __syncthreads();
   AwaitEarlierKernels();
-  int32_t tickets[kMaxRoutesPerThread];
-  grouper.ForRoutes(args, [&](int step, int route) { tickets[step] = scratch.tickets[route]; });
+  const int first = blockIdx.x * tiling.tile_routes + threadIdx.x;
+  const int end = PlacesRoutes(args) ? min(args.routes, (blockIdx.x + 1) * tiling.tile_routes) : 0;
+  int32_t tickets[kAtOnce];
+#pragma unroll
+  for (int i = 0; i < kAtOnce; ++i)
+    tickets[i] =
+        first + i * kMaxThreads < end ? __ldcg(scratch.tickets + first + i * kMaxThreads) : -1;
   const int32_t live_routes = LiveRoutes(args);
-  if (!scanned) {
-    SumTiles(scratch.counts, tiling.pitch, args.buckets, sums);
+  if (args.map_after) grouper.LoadMap(args);
+  if (scratch.scanned == nullptr) {
+    SumTiles(scratch, pitch, fours, sums);
     __syncthreads();
   }
-  grouper.LayOutBuckets(args, [&](int bucket) {
-    if (!scanned) return sums[bucket];
-    return BucketCount{scratch.counts[size_t{gridDim.x} * tiling.pitch + bucket],
-                       scratch.counts[size_t{blockIdx.x} * tiling.pitch + bucket]};
+  grouper.LayOutBuckets(args, [&](int bucket) -> BucketCount {
+    const int32_t* sum = sums + bucket % 4 * (pitch / 4) + bucket / 4;
+    if (scratch.scanned == nullptr) return {sum[0], sum[pitch]};
+    return {scratch.scanned[size_t(scratch.tiles) * pitch + bucket],
+            scratch.scanned[size_t{blockIdx.x} * pitch + bucket]};
   });
-  grouper.ForRoutes(args, [&](int step, int route) {
-    if (tickets[step] < 0) return;
-    const int32_t bucket = tickets[step] >> 16;
-    PlaceRoute(args, route, bucket, grouper.StartOf(bucket) + (tickets[step] & 0xFFFF), live_routes);
-  });
+#pragma unroll
+  for (int i = 0; i < kAtOnce; ++i)
+    grouper.Place(args, first + i * kMaxThreads, tickets[i], live_routes, Anywhere());
+#pragma unroll 1
+  for (int route = first + kMaxTileRoutes; route < end;
+       route += kMaxThreads) {  // One very long row.
+    grouper.Place(args, route, scratch.tickets[route], live_routes, Anywhere());
+  }
 }
 
-struct Schedule {
-  size_t CountBytes() const { return sizeof(int32_t) * (shape.blocks + 1) * tiling.pitch; }
+// For more than kRoutesForOneLaunch routes.
+struct Passes {
+  explicit Passes(const GroupArgs& args)
+      : tiling(TileRoutes(args), kMaxGroupWarps, args.buckets),
+        tiles(CeilDiv(args.routes, tiling.tile_routes)),
+        count_bytes(sizeof(uint16_t) * tiles * tiling.pitch),
+        scanned_bytes(tiles > kTilesWithoutScan ? sizeof(int32_t) * (tiles + 1) * tiling.pitch
+                                                : 0) {}
 
-  LaunchShape shape;  // one_cluster: GroupInOneLaunch.
-  Tiling tiling;
-};
-
-Schedule ChooseSchedule(const GroupArgs& args, const GpuInfo& gpu) {
-  const int most_warps = args.buckets > 2048 ? kMinGroupWarps : kMaxGroupWarps;
-  const int most_threads = most_warps * kWarpSize;
-
-  const int blocks = gpu.has_clusters && args.routes > kRoutesForOneBlock ? kMaxClusterBlocks : 1;
-  const int tile_routes = CeilDiv(args.routes, blocks);
-  if (tile_routes <= most_threads * kMaxRoutesPerThread) {
-    const int warps = std::clamp(CeilDiv(std::max(tile_routes, args.buckets), kWarpSize),
-                                 kMinGroupWarps, most_warps);
-    const Tiling tiling(tile_routes, warps, args.buckets);
-    const int bytes = tiling.SharedBytes(blocks > 1 ? blocks : 0);
-    if (bytes <= gpu.max_shared_bytes) return {{blocks, warps, bytes, true}, tiling};
+  static int TileRoutes(const GroupArgs& args) {
+    const int columns = args.columns.value();
+    const int rows = std::max(CeilDiv(args.rows, kTilesWithoutScan), kMinTileRoutes / columns);
+    return std::max(1, std::min(rows, kMaxTileRoutes / columns)) * columns;
   }
 
-  const int steps =
-      std::min(CeilDiv(args.routes, kTilesWithoutScan * most_threads), kMaxRoutesPerThread);
-  const Tiling tiling(steps * most_threads, most_warps, args.buckets);
-  return {{CeilDiv(args.routes, tiling.tile_routes), most_warps, tiling.SharedBytes(0)}, tiling};
-}
+  Tiling tiling;
+  int tiles;
+  size_t count_bytes;
+  size_t scanned_bytes;
+};
 
 }  // namespace
 
@@ -159,29 +176,37 @@ cudaError_t LoadGroupKernels(const GpuInfo& gpu) {
   return LoadKernels(gpu, GroupInOneLaunch, CountTiles, ScanTiles, PlaceTiles);
 }
 
-size_t GroupScratchBytes(const GroupArgs& args, const GpuInfo& gpu) {
-  const Schedule schedule = ChooseSchedule(args, gpu);
-  return schedule.shape.one_cluster ? 0 : schedule.CountBytes() + sizeof(int32_t) * args.routes;
+size_t GroupScratchBytes(const GroupArgs& args) {
+  if (args.routes <= kRoutesForOneLaunch) return 0;
+  const Passes passes(args);
+  return passes.count_bytes + passes.scanned_bytes + sizeof(int32_t) * args.routes;
 }
 
 cudaError_t LaunchGroup(const GroupArgs& args, void* scratch_memory, const Queue& queue) {
-  const Schedule schedule = ChooseSchedule(args, queue.gpu);
-  const Tiling& tiling = schedule.tiling;
-  LaunchShape shape = schedule.shape;
-  if (shape.one_cluster) return Launch(GroupInOneLaunch, shape, queue, tiling, args);
-
-  auto* words = static_cast<int32_t*>(scratch_memory);
-  const Scratch scratch = {words, words + schedule.CountBytes() / sizeof(int32_t)};
-  cudaError_t error = Launch(CountTiles, shape, queue, tiling, scratch, args);
-  const bool scanned = shape.blocks > kTilesWithoutScan;
-  if (error == cudaSuccess && scanned) {
+  if (args.routes <= kRoutesForOneLaunch) {
+    const int warps = WarpsFor(args.routes, args.buckets);
+    const Tiling tiling(args.routes, warps, args.buckets);
+    return Launch(GroupInOneLaunch, {BlocksForOutputs(args), warps, tiling.SharedBytes()}, queue,
+                  tiling, args);
+  }
+  const Passes passes(args);
+  const Tiling& tiling = passes.tiling;
+  auto* after_counts =
+      reinterpret_cast<int32_t*>(static_cast<char*>(scratch_memory) + passes.count_bytes);
+  const Scratch scratch = {passes.tiles, static_cast<uint16_t*>(scratch_memory),
+                           passes.scanned_bytes > 0 ? after_counts : nullptr,
+                           after_counts + passes.scanned_bytes / sizeof(int32_t)};
+  cudaError_t error = Launch(CountTiles, {passes.tiles, kMaxGroupWarps, tiling.SharedBytes()},
+                             queue, tiling, scratch, args);
+  if (error == cudaSuccess && scratch.scanned != nullptr) {
     error = Launch(ScanTiles, {tiling.pitch / kScanColumns, kMaxGroupWarps, 4 * kMaxThreads}, queue,
-                   scratch.counts, shape.blocks, tiling.pitch);
+                   scratch, tiling.pitch);
   }
   if (error != cudaSuccess) return error;
-  // This pass ranks nothing, so it has no table of counts by warp.
-  shape.shared_bytes += tiling.pitch * (static_cast<int>(sizeof(BucketCount)) - 2 * tiling.ranking_warps);
-  return Launch(PlaceTiles, shape, queue, tiling, scratch, scanned, args);
+  // This pass has its sums, and of the grouper's tables only those for laying out.
+  const int bytes = 8 * tiling.pitch + Tiling(0, 1, args.buckets).SharedBytes();
+  return Launch(PlaceTiles, {PlacesRoutes(args) ? passes.tiles : 1, kMaxGroupWarps, bytes}, queue,
+                tiling, scratch, Divisor(CeilDiv(args.buckets, 4)), args);
 }
 
 }  // namespace moeroute::kernels

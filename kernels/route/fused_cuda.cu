@@ -9,43 +9,59 @@
 namespace moeroute::kernels {
 namespace {
 
-// Shared memory holds the grouping's tables, the block's ids, and each warp's selection storage.
+// Shared memory holds the grouping's tables, and then each warp's selection storage.
 struct FusedLayout {
   RowLayout row;
   Tiling tiling;
   int32_t rows_per_block;
-  int32_t ids_offset;
   int32_t warps_offset;
   int32_t warp_bytes;
 };
 
-// Each block selects a run of rows; their routes are its tile.
+// Gives every block of the cluster this one's ids, from `first` to `end`.
+__device__ __forceinline__ void ShareIds(int32_t* ids, int first, int end) {
+  __syncthreads();
+  AwaitStarts();
+  const int block = threadIdx.x / kWarpSize;
+  static_assert(kClusterBlocks <= kMinGroupWarps);
+  if (block < kClusterBlocks && block != blockIdx.x) {
+    int32_t* theirs = InBlock(block, ids);
+#pragma unroll 4
+    for (int i = first + Lane(); i < end; i += kWarpSize) theirs[i] = ids[i];
+  }
+  SyncCluster();
+}
+
+// Each block selects a run of rows. Then each ranks all the routes, and writes its share.
 template <int kPerLane>
 __global__ void __launch_bounds__(kMaxGroupWarps* kWarpSize)
     FusedKernel(const FusedLayout layout, const __grid_constant__ SelectArgs select,
                 const __grid_constant__ GroupStages groups) {
-  const BlockGrouper grouper(layout.tiling, SharedMemory());
-  auto* ids = reinterpret_cast<int32_t*>(SharedMemory() + layout.ids_offset);
+  if (gridDim.x > 1) AnnounceStart();
+  const int routes = layout.tiling.tile_routes;
+  const BlockGrouper grouper(layout.tiling, SharedMemory(), 0, routes);
   const int warp = Warp();
-  WarpSelector<kPerLane> selector(select, layout.row, layout.warps_offset + warp * layout.warp_bytes);
+  Row<kPerLane> selector(select, layout.row,
+                         SharedMemory(layout.warps_offset + warp * layout.warp_bytes));
   const int first_row = blockIdx.x * layout.rows_per_block;
+  const int end_row = min(first_row + layout.rows_per_block, select.rows);
   grouper.Clear();
-  if (gridDim.x > 1) SyncCluster();
   AwaitEarlierKernels();
 
-  // The last warps have the fewest rows, or none, so their share of the fill overlaps selection.
-  selector.WriteRows(first_row + warp, blockDim.x / kWarpSize,
-                     min(first_row + layout.rows_per_block, select.rows), ids, first_row);
+  WriteRows(select, selector, first_row + warp, blockDim.x / kWarpSize, end_row, grouper.ids());
 #pragma unroll 1
   for (int stage = 0; stage < groups.count; ++stage) {
     const GroupArgs& args = groups.stages[stage];
+    if (stage > 0) {
+      __syncthreads();
+      grouper.Clear();
+    }
+    // The last warps have the fewest rows, or none, so for the first stage this overlaps selection.
     FillOutputs(args);
-    if (stage > 0 && gridDim.x > 1) SyncCluster();
-    __syncthreads();
-    if (stage > 0) grouper.Clear();
-    Tickets tickets;
-    grouper.ReadBuckets(args, ids - first_row * select.columns, args.routes, tickets);
-    grouper.GroupInCluster(args, args.routes, tickets);
+    grouper.LoadMap(args);
+    if (stage == 0 && gridDim.x > 1)
+      ShareIds(grouper.ids(), first_row * select.columns, end_row * select.columns);
+    grouper.GroupOnlyTile(args, routes);
   }
 }
 
@@ -57,28 +73,24 @@ cudaError_t LoadFusedKernels(const GpuInfo& gpu) {
 
 std::optional<cudaError_t> TryLaunchFused(const SelectArgs& select, const GroupStages& groups,
                                           const Queue& queue) {
-  if (select.rows == 0 || select.rows > (queue.gpu.has_clusters ? kMaxFusedRows : kMaxGroupWarps)) {
+  const int routes = select.rows * select.columns;
+  const int blocks = queue.gpu.has_clusters && select.rows > kRowsForOneBlock ? kClusterBlocks : 1;
+  if (routes == 0 || routes > kRoutesForOneLaunch ||
+      select.rows > (blocks > 1 ? kMaxFusedRows : kMaxGroupWarps)) {
     return std::nullopt;
   }
-  const int blocks = queue.gpu.has_clusters && select.rows > kRowsForOneBlock ? kMaxClusterBlocks : 1;
   const int rows_per_block = CeilDiv(select.rows, blocks);
-  const int tile_routes = rows_per_block * select.columns;
   const int buckets = std::ranges::max_element(groups, {}, &GroupArgs::buckets)->buckets;
+  const int warps = WarpsFor(std::max(routes, rows_per_block * kWarpSize), buckets);
   const RowLayout row = ChooseRowLayout(select);
+  const Tiling tiling(routes, warps, buckets);
   return WithPerLane(row.tuning, [&](auto per_lane) -> std::optional<cudaError_t> {
-    const int wanted = std::max(rows_per_block, CeilDiv(buckets, kWarpSize));
-    for (const int warps : {std::clamp(wanted, kMinGroupWarps, kMaxGroupWarps), kMinGroupWarps}) {
-      FusedLayout layout = {row, Tiling(tile_routes, warps, buckets), rows_per_block};
-      layout.ids_offset = layout.tiling.SharedBytes(blocks > 1 ? blocks : 0);
-      layout.warps_offset = layout.ids_offset + AlignShared(4 * tile_routes);
-      layout.warp_bytes = WarpSelector<per_lane()>::SharedBytes(select);
-      const int bytes = layout.warps_offset + std::min(warps, rows_per_block) * layout.warp_bytes;
-      if (layout.tiling.steps <= kMaxRoutesPerThread && bytes <= queue.gpu.max_shared_bytes) {
-        return Launch(FusedKernel<per_lane()>, {blocks, warps, bytes, true}, queue, layout, select,
-                      groups);
-      }
-    }
-    return std::nullopt;
+    const FusedLayout layout = {row, tiling, rows_per_block, tiling.SharedBytes(),
+                                Row<per_lane()>::SharedBytes(select)};
+    const int bytes = layout.warps_offset + std::min(warps, rows_per_block) * layout.warp_bytes;
+    if (bytes > queue.gpu.max_shared_bytes) return std::nullopt;
+    return Launch(FusedKernel<per_lane()>, {blocks, warps, bytes, true}, queue, layout, select,
+                  groups);
   });
 }
 

@@ -1,46 +1,67 @@
 // A warp selects one row of any shape, source and values, with its keys in shared memory.
 #pragma once
 
+#include "kernels/select/lane_load.cuh"
 #include "kernels/select/lane_math.cuh"
+#include "kernels/select/tuning.h"
+#include "kernels/size_limits.h"
 
 namespace moeroute::kernels {
 
 class GeneralRow {
  public:
-  static constexpr int SharedBytes(int experts, int topk) {
-    return AlignShared(4 * (Skewed(experts) + 1) + 2 * topk);
+  static int SharedBytes(const SelectArgs& args) {
+    return ReadsLogits(args) ? AlignShared(4 * KeySlots(args) + 2 * args.topk) : 0;
   }
 
-  __device__ GeneralRow(const SelectArgs& args, const RowWriter& out, char* shared)
+  __device__ GeneralRow(const SelectArgs& args, const RowLayout& layout, char* shared)
       : args_(args),
-        out_(out),
-        first_logit_(out.row() * args.logits_stride),
+        layout_(layout),
         keys_(reinterpret_cast<int32_t*>(shared)),
-        picks_(reinterpret_cast<int16_t*>(keys_ + Skewed(args.experts) + 1)) {}
+        picks_(reinterpret_cast<int16_t*>(keys_ + KeySlots(args))) {}
 
-  __device__ void Write() {
+  // It keeps nothing in registers between rows.
+  __device__ void Fetch(int /*row*/) {}
+  __device__ void LoadBias() {}
+
+  // Writes a row's routed slots.
+  __device__ __forceinline__ void Write(const RowWriter& out) {
+    if (!out.live() || !ReadsLogits(args_)) return ForSlots([&](int slot) { out.Unscored(slot); });
+    first_logit_ = out.row() * args_.logits_stride;
+    __syncwarp();
     if (args_.source == Source::kHashed) {
       ForSlots([&](int slot) {
-        picks_[slot] = out_.masked() ? -1 : HashedExpert(args_, out_.row(), slot);
+        picks_[slot] = out.masked() ? -1 : HashedExpert(args_, out.row(), slot);
       });
     } else if (!Rank()) {
-      ForSlots([&](int slot) { out_.Routed(slot, slot, UniformWeight(args_)); });
+      ForSlots([&](int slot) { out.Routed(slot, slot, UniformWeight(args_)); });
       return;
     }
     __syncwarp();
     auto* raw = reinterpret_cast<float*>(keys_);  // The keys are no longer needed.
-    ForSlots([&](int slot) { raw[slot] = picks_[slot] < 0 ? 0.0F : Score(Logit(picks_[slot])); });
+    ForSlots([&](int slot) {
+      float score[1] = {picks_[slot] < 0 ? 0.0F : args_.logits[first_logit_ + picks_[slot]]};
+      Score<false>(score);
+      raw[slot] = picks_[slot] < 0 ? 0.0F : score[0];
+    });
     __syncwarp();
     float sum = EmptySum(args_);
     for (int slot = 0; slot < args_.topk; ++slot) sum += raw[slot];
     ForSlots([&](int slot) {
       const int32_t id = picks_[slot];
-      out_.Routed(slot, id, id < 0 ? 0.0F : FinalWeight(args_, raw[slot], sum));
+      out.Routed(slot, id, id < 0 ? 0.0F : FinalWeight(args_, raw[slot], sum));
     });
   }
 
  private:
+  static constexpr int kRun = 8;  // Consecutive experts that a lane scores at a time.
+
   struct Candidate {
+    // In ascending order of id.
+    __device__ void Consider(int32_t other_key, int32_t other_id) {
+      if (other_key > key) *this = {other_key, other_id};
+    }
+
     int32_t key = kExcluded;
     int32_t id = INT32_MAX;
   };
@@ -48,49 +69,90 @@ class GeneralRow {
   // One gap every 32 keys, so that neither a row nor a column of them has bank conflicts.
   static constexpr int Skewed(int expert) { return expert + expert / kWarpSize; }
 
+  static constexpr int KeySlots(const SelectArgs& args) {
+    return args.source == Source::kHashed ? args.topk : Skewed(args.experts) + 1;
+  }
+
   template <class Body>
   __device__ void ForSlots(Body body) const {
 #pragma unroll 1
     for (int slot = Lane(); slot < args_.topk; slot += kWarpSize) body(slot);
   }
 
+  // The whole warp calls body(first, logits) for each lane's runs. Those past the end repeat
+  // others.
   template <class Body>
-  __device__ void ForExperts(Body body) const {
-#pragma unroll 2
-    for (int expert = Lane(); expert < args_.experts; expert += kWarpSize) body(expert);
+  __device__ __forceinline__ void ForRuns(Body body) const {
+    LaneLoad<kRun> load;
+    load.Fetch(args_.logits, first_logit_, Lane() * kRun, args_.experts, layout_.logits_aligned);
+#pragma unroll 1
+    for (int start = 0; start < args_.experts; start += kRun * kWarpSize) {
+      const int first = start + Lane() * kRun;
+      float logits[kRun];
+      load.Widen(args_.logits.dtype, logits);
+      load.Fetch(args_.logits, first_logit_, first + kRun * kWarpSize, args_.experts,
+                 layout_.logits_aligned);
+      body(first, logits);
+    }
   }
 
-  __device__ float Logit(int expert) const { return args_.logits[first_logit_ + expert]; }
-
-  __device__ void PrepareSoftmax() {
+  __device__ __forceinline__ void PrepareSoftmax() {
     float largest = -INFINITY;
-    ForExperts([&](int expert) {
-      const float x = Logit(expert);
-      largest = fmaxf(largest, x == x ? x : INFINITY);
+    ForRuns([&](int /*first*/, const float (&logits)[kRun]) {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i)
+        largest = fmaxf(largest, logits[i] == logits[i] ? logits[i] : INFINITY);
     });
-    shift_ = ValueOf(__reduce_max_sync(kAllLanes, KeyOf(largest)));
-    if (!IsFinite(shift_)) return;
+    shift_ = lane::WarpMax(largest);
     uint32_t coarse = 0;
     uint32_t fine = 0;
-    ForExperts([&](int expert) {
-      lane::AddSoftmaxTerm(lane::Exp<false>(Logit(expert) - shift_), coarse, fine);
+    ForRuns([&](int first, const float (&logits)[kRun]) {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        if (first + i < args_.experts)
+          lane::AddSoftmaxTerm(lane::Exp<false>(logits[i] - shift_), coarse, fine);
+      }
     });
     factor_ = lane::SoftmaxFactor(coarse, fine, args_.experts);
   }
 
-  __device__ float Score(float x) const {
-    if (args_.scoring == ScoringFunc::kSigmoid) {
-      x = lane::ElementScore<ScoringFunc::kSigmoid>(x, args_.grouped);
-    } else if (args_.scoring == ScoringFunc::kSoftmax) {
-      x = IsFinite(shift_) ? lane::Exp<false>(x - shift_) * factor_ : 0.0F;
-    } else if (args_.scoring == ScoringFunc::kSqrtSoftplus) {
-      x = lane::ElementScore<ScoringFunc::kSqrtSoftplus>(x, args_.grouped);
+  template <bool kTame, int kSize>
+  __device__ __forceinline__ void Score(float (&values)[kSize]) const {
+    lane::ScoreEach<kTame>(args_, values);
+    if (args_.scoring == ScoringFunc::kSoftmax) {
+#pragma unroll
+      for (int i = 0; i < kSize; ++i)
+        values[i] = IsFinite(shift_) ? lane::Exp<false>(values[i] - shift_) * factor_ : 0.0F;
     }
-    return RoundTo(args_.rounding, x);
+    lane::RoundAll(args_, values);
+  }
+
+  __device__ __forceinline__ void MakeKeys() {
+    ForRuns([&](int first, const float (&logits)[kRun]) {
+      LaneLoad<kRun> load;
+      if (args_.bias.data != nullptr)
+        load.Fetch(args_.bias, 0, first, args_.experts, layout_.bias_aligned);
+      float ranked[kRun];
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) ranked[i] = logits[i];
+      if (!args_.on_logits) lane::AllTame(logits) ? Score<true>(ranked) : Score<false>(ranked);
+      if (args_.bias.data != nullptr) {
+        float bias[kRun];
+        load.Widen(args_.bias.dtype, bias);
+        lane::RoundAll(args_, bias);
+#pragma unroll
+        for (int i = 0; i < kRun; ++i) ranked[i] += bias[i];
+        lane::RoundAll(args_, ranked);
+      }
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        if (first + i < args_.experts) keys_[Skewed(first) + i] = KeyOf(ranked[i]);
+      }
+    });
   }
 
   // Excludes what grouped_topk does not let be chosen. False if a kept group scores -inf.
-  __device__ bool KeepBestGroups() {
+  __device__ __forceinline__ bool KeepBestGroups() {
     const int size = args_.experts / args_.groups;
     int32_t group_key = kExcluded;  // Lane g holds group g's.
     for (int group = 0; group < args_.groups; ++group) {
@@ -115,24 +177,16 @@ class GeneralRow {
     const uint32_t kept = __ballot_sync(kAllLanes, rank < args_.groups_kept);
     if ((__ballot_sync(kAllLanes, group_key == kKeyOfMinusInfinity) & kept) != 0) return false;
     __syncwarp();
-    ForExperts([&](int expert) {
-      if ((kept >> (expert / size) & 1) == 0 || !IsFinite(Logit(expert))) {
-        keys_[Skewed(expert)] = kExcluded;
+    ForRuns([&](int first, const float (&logits)[kRun]) {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        if (first + i >= args_.experts) continue;
+        if ((kept >> ((first + i) / size) & 1) == 0 || !IsFinite(logits[i]))
+          keys_[Skewed(first) + i] = kExcluded;
       }
     });
     __syncwarp();
     return true;
-  }
-
-  // The best of experts first, first + step, and so on.
-  __device__ Candidate BestOf(int first, int step) const {
-    Candidate best;
-#pragma unroll 2
-    for (int expert = first; expert < args_.experts; expert += step) {
-      const int32_t key = keys_[Skewed(expert)];
-      if (key > best.key) best = {key, expert};
-    }
-    return best;
   }
 
   static __device__ Candidate BestInWarp(Candidate mine) {
@@ -141,54 +195,48 @@ class GeneralRow {
   }
 
   // Fills picks_. False if the row takes grouped_topk's fallback.
-  __device__ bool Rank() {
+  __device__ __forceinline__ bool Rank() {
     if (args_.scoring == ScoringFunc::kSoftmax) PrepareSoftmax();
-    ForExperts([&](int expert) {
-      const float x = Logit(expert);
-      const float bias = args_.bias.data ? RoundTo(args_.rounding, args_.bias[expert]) : 0.0F;
-      keys_[Skewed(expert)] = KeyOf(args_.on_logits ? x : RoundTo(args_.rounding, Score(x) + bias));
-    });
+    MakeKeys();
     __syncwarp();
     if (args_.grouped && !KeepBestGroups()) return false;
 
     // Each lane offers the best of its column. The whole warp finds the winner's next offer.
-    Candidate offer = BestOf(Lane(), kWarpSize);
+    Candidate offer;
+#pragma unroll 8
+    for (int expert = Lane(); expert < args_.experts; expert += kWarpSize)
+      offer.Consider(keys_[Skewed(expert)], expert);
+    __syncwarp();
+#pragma unroll 1
     for (int slot = 0; slot < args_.topk; ++slot) {
       const Candidate best = BestInWarp(offer);
       if (best.key == kExcluded) return false;
       const int column = best.id % kWarpSize;
-      __syncwarp();
-      if (Lane() == column) {
+      Candidate next;
+#pragma unroll
+      for (int start = 0; start < kMaxExperts; start += kWarpSize * kWarpSize) {
+        const int expert = start + Lane() * kWarpSize + column;
+        const int32_t key = expert < args_.experts ? keys_[Skewed(expert)] : kExcluded;
+        next.Consider(expert == best.id ? kExcluded : key, expert);
+      }
+      next = BestInWarp(next);
+      if (Lane() == column) offer = next;
+      // Only this lane will read that key again.
+      if (Lane() == best.id / kWarpSize % kWarpSize) {
         picks_[slot] = static_cast<int16_t>(best.id);
         keys_[Skewed(best.id)] = kExcluded;
       }
-      __syncwarp();
-      const Candidate next = BestInWarp(BestOf(column + Lane() * kWarpSize, kWarpSize * kWarpSize));
-      if (Lane() == column) offer = next;
     }
     return true;
   }
 
   const SelectArgs& args_;
-  const RowWriter& out_;
-  int64_t first_logit_;
+  const RowLayout& layout_;
+  int64_t first_logit_ = 0;
   int32_t* keys_;
   int16_t* picks_;
   float shift_ = 0;  // Softmax: the largest logit, and 1 / the sum of the terms.
   float factor_ = 0;
 };
-
-// Writes a row's routed slots. Kept out of line: the tuned kernels call it only for unusual rows.
-inline __device__ __noinline__ void WriteGeneralRow(const SelectArgs& args, int32_t row, bool live,
-                                                    int32_t* id_copy, int shared_offset) {
-  const RowWriter out(args, row, live, id_copy);
-  if (live && ReadsLogits(args)) {
-    __syncwarp();
-    GeneralRow(args, out, SharedMemory() + shared_offset).Write();
-  } else {
-#pragma unroll 1
-    for (int slot = Lane(); slot < args.topk; slot += kWarpSize) out.Unscored(slot);
-  }
-}
 
 }  // namespace moeroute::kernels

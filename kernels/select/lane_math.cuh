@@ -61,10 +61,47 @@ MOEROUTE_SCORING Float SquareRoot(Float x) {
 
 #include "kernels/select/scoring-inl.h"
 
+// The largest of the warp's values, none of which is NaN.
+MOEROUTE_SCORING float WarpMax(float x) { return ValueOf(__reduce_max_sync(kAllLanes, KeyOf(x))); }
+
 // What softmax multiplies its terms by, given each lane's sums and the warp's number of terms.
 MOEROUTE_SCORING float SoftmaxFactor(Int coarse, Int fine, uint32_t terms) {
-  return Reciprocal<true>(SoftmaxSum(__reduce_add_sync(kAllLanes, coarse),
-                                     __reduce_add_sync(kAllLanes, fine), terms));
+  return Reciprocal<true>(
+      SoftmaxSum(__reduce_add_sync(kAllLanes, coarse), __reduce_add_sync(kAllLanes, fine), terms));
+}
+
+// Replaces logits by their scores, unless the scoring function is softmax.
+template <bool kTame, int kSize>
+MOEROUTE_SCORING void ScoreEach(const SelectArgs& args, float (&values)[kSize]) {
+  if (args.scoring == ScoringFunc::kSigmoid) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      values[i] = kTame ? Sigmoid<true>(values[i])
+                        : ElementScore<ScoringFunc::kSigmoid>(values[i], args.grouped);
+    }
+  } else if (args.scoring == ScoringFunc::kSqrtSoftplus) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      values[i] = kTame ? SqrtSoftplus<true>(values[i])
+                        : ElementScore<ScoringFunc::kSqrtSoftplus>(values[i], args.grouped);
+    }
+  }
+}
+
+template <int kSize>
+MOEROUTE_SCORING void RoundAll(const SelectArgs& args, float (&values)[kSize]) {
+  if (MOEROUTE_MOSTLY(args.rounding == DType::kFloat32)) return;
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) values[i] = RoundTo(args.rounding, values[i]);
+}
+
+// Whether every lane's logits are tame.
+template <int kSize>
+MOEROUTE_SCORING bool AllTame(const float (&logits)[kSize]) {
+  bool tame[2] = {true, true};  // Two chains, since a predicate takes long to arrive.
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) tame[i % 2] &= fabsf(logits[i]) < kTameLimit;
+  return __all_sync(kAllLanes, tame[0] & tame[1]);
 }
 
 }  // namespace moeroute::kernels::lane

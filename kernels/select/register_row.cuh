@@ -1,10 +1,9 @@
-// A warp ranks one row in its registers. Each lane sorts its own keys; then a pick is one
-// reduction over the lanes' best.
+// A warp scores and ranks rows in its registers, as RowLayout deals them out.
 #pragma once
 
 #include "kernels/select/lane_load.cuh"
 #include "kernels/select/lane_math.cuh"
-#include "kernels/select/sorting_network.cuh"
+#include "kernels/select/lane_picks.cuh"
 #include "kernels/select/tuning.h"
 
 namespace moeroute::kernels {
@@ -12,235 +11,193 @@ namespace moeroute::kernels {
 template <int kPerLane>
 class RegisterRow {
  public:
-  static_assert(kPerLane % 4 == 0, "lanes load and store four elements at a time");
+  static int SharedBytes(const SelectArgs& /*args*/) { return sizeof(LanePicks<kPerLane>); }
 
-  struct Pick {
-    int32_t key;
-    int32_t lane;
-  };
-  struct Storage {
-    float4 scores[kPerLane / 4][kWarpSize];  // In expert order.
-    int4 keys[kPerLane / 4][kWarpSize];
-    int32_t queue[kPerLane + 1][kWarpSize];  // Sorted keys after the first two, then kExcluded.
-    alignas(8) Pick picks[kWarpSize];
-    alignas(16) float raw_weights[kWarpSize];
-  };
-
-  __device__ RegisterRow(const SelectArgs& args, const RowLayout& layout, char* shared)
+  __device__ __forceinline__ RegisterRow(const SelectArgs& args, const RowLayout& layout,
+                                         char* shared)
       : args_(args),
         layout_(layout),
-        storage_(*reinterpret_cast<Storage*>(shared)),
+        picks_(*reinterpret_cast<LanePicks<kPerLane>*>(shared)),
         group_(Lane() >> layout.log2_lanes_per_group),
         first_(FirstExpertOf(Lane())),
         count_(group_ < args.groups ? (group_ + 1) * layout.group_size - first_ : 0) {}
 
-  __device__ void LoadBias() {
-    LoadLane(args_.bias, first_, args_.bias.data ? count_ : 0, layout_.bias_aligned, bias_);
-    RoundAll(bias_);
+  // Starts to load the row that the next Write() is for.
+  __device__ __forceinline__ void Fetch(int row) {
+    logits_.Fetch(args_.logits, row * args_.logits_stride, first_, args_.experts,
+                  layout_.logits_aligned);
   }
 
-  // Writes a live row's routed slots. Leaves to the general path, by returning false, a row with a
-  // logit that is not tame or one that takes grouped_topk's fallback.
-  __device__ bool Write(const RowWriter& out) {
-    float values[kPerLane];
-    LoadLane(args_.logits, out.row() * args_.logits_stride + first_, count_,
-             layout_.logits_aligned, values);
-    bool tame = true;
-#pragma unroll
-    for (const float x : values) tame &= fabsf(x) < lane::kTameLimit;
-    if (!__all_sync(kAllLanes, tame)) return false;
+  __device__ __forceinline__ void LoadBias() {
+    ForEach([&](int i) { bias_[i] = 0; });
+    if (args_.bias.data == nullptr) return;
+    LaneLoad<kPerLane> bias;
+    bias.Fetch(args_.bias, 0, first_, args_.experts, layout_.bias_aligned);
+    bias.Widen(args_.bias.dtype, bias_);
+    lane::RoundAll(args_, bias_);
+    // Without NaN and -0 here, no key of a tame row is either.
+    ForEach([&](int i) { bias_[i] = Ranked(bias_[i]); });
+  }
 
-    int32_t keys[kPerLane];
-    ScoreAndKey(values, keys);
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < kPerLane; i += 4) {
-      storage_.scores[i / 4][Lane()] = {values[i], values[i + 1], values[i + 2], values[i + 3]};
-      storage_.keys[i / 4][Lane()] = {keys[i], keys[i + 1], keys[i + 2], keys[i + 3]};
+  // Writes a row's routed slots.
+  __device__ __forceinline__ void Write(const RowWriter& out) {
+    const bool has_slot = Lane() < args_.topk;
+    int32_t id = Lane();
+    float weight = 0;
+    if (MOEROUTE_MOSTLY(out.live())) {
+      if (MOEROUTE_MOSTLY(Rank())) {
+        const auto [lane, index, score] = picks_.Find(has_slot ? Lane() : 0);
+        id = FirstExpertOf(lane) + index;
+        const float sum = args_.renormalize ? picks_.SumInOrder(EmptySum(args_),
+                                                                has_slot ? score : 0.0F, args_.topk)
+                                            : 0.0F;
+        weight = FinalWeight(args_, score, sum);
+      } else {
+        weight = UniformWeight(args_);
+      }
     }
-    SortDescending(keys);
-    if (args_.grouped && !KeepBestGroups(keys[0], keys[1])) return false;
-    PickKeys(keys);
-    WritePicks(out);
-    return true;
+    if (has_slot) out.Routed(Lane(), id, weight);
   }
 
  private:
-  __device__ int FirstExpertOf(int lane) const {
+  using Values = float[kPerLane];
+
+  template <class Body>
+  static __device__ __forceinline__ void ForEach(Body body) {
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) body(i);
+  }
+
+  // The value that x ranks as.
+  static __device__ __forceinline__ float Ranked(float x) { return fmaxf(x, -INFINITY) + 0.0F; }
+
+  __device__ __forceinline__ int FirstExpertOf(int lane) const {
     const int group = lane >> layout_.log2_lanes_per_group;
     return group * layout_.group_size + (lane - (group << layout_.log2_lanes_per_group)) * kPerLane;
   }
 
-  __device__ void RoundAll(float (&values)[kPerLane]) const {
-    if (args_.rounding == DType::kFloat32) return;
-#pragma unroll
-    for (float& x : values) x = RoundTo(args_.rounding, x);
-  }
-
   // Sets the elements that stand for no expert.
-  template <class T>
-  __device__ void FillSpare(T (&values)[kPerLane], T filler) const {
-    if (!layout_.ragged) return;
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) values[i] = i < count_ ? values[i] : filler;
+  __device__ __forceinline__ void FillSpare(Values& values, float filler) const {
+    if (layout_.ragged) ForEach([&](int i) { values[i] = i < count_ ? values[i] : filler; });
   }
 
-  __device__ void Softmax(float (&values)[kPerLane]) const {
-    FillSpare(values, -lane::kTameLimit);
-    float largest = values[0];
-#pragma unroll
-    for (const float x : values) largest = fmaxf(largest, x);
-    largest = ValueOf(__reduce_max_sync(kAllLanes, KeyOf(largest)));
-#pragma unroll
-    for (float& x : values) x = lane::Exp<true>(x - largest);
+  template <bool kTame>
+  __device__ __forceinline__ void Score(Values& values) const {
+    if (args_.scoring != ScoringFunc::kSoftmax) return lane::ScoreEach<kTame>(args_, values);
+    float largest = -INFINITY;  // Spare elements repeat real ones.
+    ForEach([&](int i) {
+      largest = fmaxf(largest, kTame || values[i] == values[i] ? values[i] : INFINITY);
+    });
+    largest = lane::WarpMax(largest);
+    ForEach([&](int i) { values[i] = lane::Exp<kTame>(values[i] - largest); });
     FillSpare(values, 0.0F);
     uint32_t coarse = 0;
     uint32_t fine = 0;
-#pragma unroll
-    for (const float term : values) lane::AddSoftmaxTerm(term, coarse, fine);
+    ForEach([&](int i) { lane::AddSoftmaxTerm(values[i], coarse, fine); });
     const float factor = lane::SoftmaxFactor(coarse, fine, kPerLane * kWarpSize);
-#pragma unroll
-    for (float& x : values) x *= factor;
+    ForEach([&](int i) { values[i] = kTame || IsFinite(largest) ? values[i] * factor : 0.0F; });
   }
 
-  // Turns logits into scores, in place, and makes their keys.
-  __device__ void ScoreAndKey(float (&values)[kPerLane], int32_t (&keys)[kPerLane]) const {
-    float ranked[kPerLane];
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) ranked[i] = values[i];
-    if (args_.scoring == ScoringFunc::kSigmoid) {
-#pragma unroll
-      for (float& x : values) x = lane::Sigmoid<true>(x);
-    } else if (args_.scoring == ScoringFunc::kSoftmax) {
-      Softmax(values);
-    } else if (args_.scoring == ScoringFunc::kSqrtSoftplus) {
-#pragma unroll
-      for (float& x : values) x = lane::SqrtSoftplus<true>(x);
+  // Makes the picks. False if the row takes grouped_topk's fallback.
+  __device__ __forceinline__ bool Rank() {
+    Values scores;
+    logits_.Widen(args_.logits.dtype, scores);
+    // A key is share * score + bias. Ranking by logit allows no bias, so the logit takes its place.
+    const float share = args_.on_logits ? 0.0F : 1.0F;
+    if (args_.on_logits) ForEach([&](int i) { bias_[i] = Ranked(scores[i]); });
+    const bool tame = lane::AllTame(scores);
+    uint32_t not_finite = 0;
+    if (MOEROUTE_MOSTLY(tame)) {
+      Score<true>(scores);
+    } else {
+      ForEach([&](int i) { not_finite |= IsFinite(scores[i]) ? 0 : 1U << i; });
+      Score<false>(scores);
     }
-    RoundAll(values);
-    if (!args_.on_logits) {
-#pragma unroll
-      for (int i = 0; i < kPerLane; ++i) ranked[i] = values[i] + bias_[i];
+    Values ranked;
+    if (MOEROUTE_MOSTLY(tame && args_.rounding == DType::kFloat32)) {
+      ForEach([&](int i) { ranked[i] = lane::Fma(share, scores[i], bias_[i]); });
+    } else {
+      lane::RoundAll(args_, scores);
+      ForEach([&](int i) { ranked[i] = lane::Fma(share, scores[i], bias_[i]); });
+      lane::RoundAll(args_, ranked);
+      ForEach([&](int i) { ranked[i] = Ranked(ranked[i]); });
     }
-    RoundAll(ranked);
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) keys[i] = KeyOf(ranked[i]);
-    FillSpare(keys, kExcluded);
+    FillSpare(ranked, -INFINITY);  // Without groups they come last, and so lose every tie.
+
+    bool kept = true;
+    if (args_.grouped) {
+      const float group_score = ScoreGroup(ranked);
+      kept = RankGroup(group_score) < args_.groups_kept;
+      if (MOEROUTE_RARELY(__any_sync(kAllLanes, kept && group_score == -INFINITY))) return false;
+    }
+    int32_t keys[kPerLane];
+    ForEach([&](int i) {
+      const int32_t bits = __float_as_int(ranked[i]);
+      keys[i] = bits ^ (bits >> 31 & INT32_MAX);
+    });
+    if (MOEROUTE_RARELY(args_.grouped && (!tame || layout_.ragged))) {
+      const uint32_t candidates =
+          ~not_finite & __funnelshift_lc(kAllLanes, 0, Clamp(count_, 0, kPerLane));
+      ForEach([&](int i) { keys[i] = (candidates >> i & 1) != 0 ? keys[i] : kExcluded; });
+      if (!tame && __reduce_add_sync(kAllLanes, kept ? __popc(candidates) : 0) < args_.topk)
+        return false;
+    }
+    picks_.Offer(scores, keys);
+    picks_.Pick(kept ? keys[0] : kExcluded, args_.topk);
+    return true;
   }
 
-  // Given the lane's two best keys, withdraws the first if its group is dropped; a lane whose best
-  // key is kExcluded never wins. False if a kept group scores -inf.
-  __device__ bool KeepBestGroups(int32_t& lane_best, int32_t second) const {
-    const int lanes = 1 << layout_.log2_lanes_per_group;
-    int32_t best = lane_best;
-#pragma unroll 1
-    for (int distance = 1; distance < lanes; distance *= 2) {
-      const int32_t other_best = __shfl_xor_sync(kAllLanes, best, distance);
-      const int32_t other_second = __shfl_xor_sync(kAllLanes, second, distance);
-      second = max(min(best, other_best), max(second, other_second));
-      best = max(best, other_best);
-    }
-    const int32_t key = group_ < args_.groups ? GroupKey(args_, best, second) : kExcluded;
-
-    // The lanes of a group share out the rivals to compare it with.
-    const uint32_t my_lanes = (kAllLanes >> (kWarpSize - lanes)) << (group_ * lanes);
-    int rank = 0;
-#pragma unroll 1
-    for (int first = 0; first < args_.groups; first += lanes) {
-      const int rival = first + (Lane() & (lanes - 1));
-      const int32_t rival_key = __shfl_sync(kAllLanes, key, rival * lanes);
-      const bool beaten = rival < args_.groups && rival_key + (rival < group_) > key;
-      rank += __popc(__ballot_sync(kAllLanes, beaten) & my_lanes);
-    }
-    const bool kept = rank < args_.groups_kept;
-    if (!kept) lane_best = kExcluded;
-    return !__any_sync(kAllLanes, kept && key == kKeyOfMinusInfinity);
-  }
-
-  // Records which lane holds each of the best keys. Of equal keys the lowest lane's goes first.
-  __device__ void PickKeys(const int32_t (&sorted)[kPerLane]) const {
-#pragma unroll
-    for (int i = 2; i <= kPerLane; ++i) {
-      storage_.queue[i - 2][Lane()] = i < kPerLane ? sorted[i] : kExcluded;
-    }
-    int32_t offer = sorted[0];
-    int32_t next = sorted[1];
-    const int32_t* queued = &storage_.queue[0][Lane()];
-    const auto pick = [&](int slot) {
-      const bool best = offer == __reduce_max_sync(kAllLanes, offer);
-      if (((__ballot_sync(kAllLanes, best) & LowerLanes()) == 0) & best) {
-        storage_.picks[slot] = {offer, Lane()};
-        offer = next;
-        next = *queued;
-        queued += kWarpSize;
-      }
+  // The score of this lane's group; -inf for a lane in none.
+  __device__ __forceinline__ float ScoreGroup(const Values& ranked) const {
+    float best = fmaxf(ranked[0], ranked[1]);
+    float second = fminf(ranked[0], ranked[1]);
+    const auto merge = [&](float other_best, float other_second) {
+      second = fmaxf(fminf(best, other_best), fmaxf(second, other_second));
+      best = fmaxf(best, other_best);
     };
-    // Two a turn. For an odd topk the last is not used.
-#pragma unroll 1
-    for (int slot = 0; slot < args_.topk; slot += 2) {
-      pick(slot);
-      pick(slot + 1);
+#pragma unroll
+    for (int i = 2; i < kPerLane; i += 2)
+      merge(fmaxf(ranked[i], ranked[i + 1]), fminf(ranked[i], ranked[i + 1]));
+#pragma unroll
+    for (int step = 0; step < 5; ++step) {
+      if (step == layout_.log2_lanes_per_group) break;
+      merge(__shfl_xor_sync(kAllLanes, best, 1 << step),
+            __shfl_xor_sync(kAllLanes, second, 1 << step));
     }
-    __syncwarp();
+    float sum = best + second;
+    if (MOEROUTE_RARELY(args_.rounding != DType::kFloat32)) sum = RoundTo(args_.rounding, sum);
+    return args_.top2_sum ? fmaxf(sum, -INFINITY) : best;
   }
 
-  // Lane j finds the expert behind pick j, and writes slot j.
-  __device__ void WritePicks(const RowWriter& out) const {
-    const bool has_slot = Lane() < args_.topk;
-    const int slot = has_slot ? Lane() : 0;
-    const Pick pick = storage_.picks[slot];
-    const Pick previous = storage_.picks[max(slot - 1, 0)];
-    uint32_t matches = 0;
-#pragma unroll
-    for (int i = 0; i < kPerLane; i += 4) {
-      const int4 four = storage_.keys[i / 4][pick.lane];
-      if (four.x == pick.key) matches |= 1U << i;
-      if (four.y == pick.key) matches |= 2U << i;
-      if (four.z == pick.key) matches |= 4U << i;
-      if (four.w == pick.key) matches |= 8U << i;
-    }
-    // A lane's equal keys are picked one after another: skip those that earlier slots took.
-    const uint32_t repeats = __ballot_sync(
-        kAllLanes, slot > 0 && pick.key == previous.key && pick.lane == previous.lane);
-    if (repeats != 0) {
+  // How many groups come before this lane's. Its lanes share out the rivals, two each a turn.
+  __device__ __forceinline__ int RankGroup(float score) const {
+    const int shift = layout_.log2_lanes_per_group;
+    const int lanes = 1 << shift;
+    const uint32_t my_lanes = (kAllLanes >> (kWarpSize - lanes)) << (group_ << shift);
+    const auto beaten_by = [&](int rival) {
+      const float other = __shfl_sync(kAllLanes, score, rival << shift);
+      const bool beaten =
+          (rival < args_.groups) & (rival < group_ ? other >= score : other > score);
+      return __popc(__ballot_sync(kAllLanes, beaten) & my_lanes);
+    };
+    int rank = 0;
+    int first = 0;
 #pragma unroll 1
-      for (int earlier = slot; (repeats >> earlier & 1) != 0; --earlier) matches &= matches - 1;
-    }
-    const int index = __ffs(matches) - 1;
-    const float raw = reinterpret_cast<const float*>(&storage_.scores[index >> 2][pick.lane])[index & 3];
-
-    float sum = EmptySum(args_);
-    if (args_.renormalize) {
-      storage_.raw_weights[Lane()] = has_slot ? raw : 0.0F;
-      __syncwarp();
-#pragma unroll 1
-      for (int first = 0; first < args_.topk; first += 8) {
-        const auto* fours = reinterpret_cast<const float4*>(storage_.raw_weights + first);
-        const float4 a = fours[0];
-        const float4 b = fours[1];
-        sum = sum + a.x + a.y + a.z + a.w + b.x + b.y + b.z + b.w;
-      }
-    }
-    if (has_slot) out.Routed(slot, FirstExpertOf(pick.lane) + index, FinalWeight(args_, raw, sum));
+    do {
+      const int rival = first + (Lane() & (lanes - 1));
+      rank += beaten_by(rival) + beaten_by(rival + lanes);
+    } while ((first += 2 * lanes) < args_.groups);
+    return rank;
   }
 
   const SelectArgs& args_;
   const RowLayout& layout_;
-  Storage& storage_;
+  LanePicks<kPerLane>& picks_;
   int group_;
   int first_;
   int count_;  // Experts from first_ to the end of the group; may be negative or above kPerLane.
-  float bias_[kPerLane];
-};
-
-// The general kernel keeps nothing in registers.
-template <>
-class RegisterRow<0> {
- public:
-  struct Storage {};
-  __device__ RegisterRow(const SelectArgs&, const RowLayout&, char*) {}
-  __device__ void LoadBias() {}
-  __device__ bool Write(const RowWriter&) { return false; }
+  Values bias_;
+  LaneLoad<kPerLane> logits_;
 };
 
 }  // namespace moeroute::kernels

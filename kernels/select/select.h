@@ -89,7 +89,7 @@ MOEROUTE_SHARED int32_t GroupKey(const SelectArgs& args, int32_t best, int32_t s
 
 // Softmax adds its terms, which lie in [0, 1], as 38-bit fixed-point numbers in two words. Integer
 // sums do not depend on their order, so every vector width gives the same total.
-inline constexpr float kCoarseGrid = 16.0F;  // Adding it rounds to a multiple of 2^-19.
+inline constexpr float kCoarseGrid = 16.0F;     // Adding it rounds to a multiple of 2^-19.
 inline constexpr float kFineGrid = 0x1.8p-15F;  // Adding it rounds to a multiple of 2^-38.
 
 // `coarse` and `fine` are the wrapped sums of the bits of `terms` values rounded to those grids.
@@ -107,7 +107,7 @@ MOEROUTE_SHARED float EmptySum(const SelectArgs& args) { return args.grouped ? 1
 MOEROUTE_SHARED float FinalWeight(const SelectArgs& args, float raw, float sum) {
   if (!args.renormalize || !(args.grouped || sum > 0)) return raw * args.scale;
   const float factor = args.scale / sum;
-  if (IsFinite(factor)) return raw * factor;
+  if (MOEROUTE_MOSTLY(IsFinite(factor))) return raw * factor;
   const float weight = raw / sum * args.scale;
   return weight == weight ? weight : BitsAs<float>(0x7FC00000);  // Back ends make different NaNs.
 }
@@ -124,15 +124,14 @@ MOEROUTE_SHARED int32_t HashedExpert(const SelectArgs& args, int32_t row, int32_
 MOEROUTE_SHARED int32_t BalancedExpert(const SelectArgs& args, int32_t route) {
   const int32_t pool = args.pool_per_rank;
   const int32_t local = args.experts_per_rank;
-  const int32_t pooled =
-      pool == 0 ? args.shuffle[route % args.experts]
-                : route / pool % (args.experts / local) * local + route % pool;
+  const int32_t pooled = pool == 0 ? args.shuffle[route % args.experts]
+                                   : route / pool % (args.experts / local) * local + route % pool;
   return (pooled + args.source_rank * local) % args.experts;
 }
 
 // The id that later stages know a logical expert by, or -1.
 MOEROUTE_SHARED int32_t PlacedExpert(const SelectArgs& args, int32_t row, int32_t id) {
-  if (args.max_replicas != 0 && id >= 0) {
+  if (MOEROUTE_RARELY(args.max_replicas != 0) && id >= 0) {
     const int64_t count = args.replica_count[id];
     if (count > args.max_replicas) return -1;
     const uint32_t hash = static_cast<uint32_t>(row) * 2654435769U;
@@ -145,27 +144,27 @@ MOEROUTE_SHARED int32_t PlacedExpert(const SelectArgs& args, int32_t row, int32_
 // Writes one row's outputs, slot by slot.
 class RowWriter {
  public:
-  // `id_copy`, if not null, receives this row's ids as well.
+  // `id_copy`, if not null, is a matrix that receives the ids as well.
   MOEROUTE_SHARED RowWriter(const SelectArgs& args, int32_t row, bool live, int32_t* id_copy)
       : args_(args),
         id_copy_(id_copy),
         row_(row),
         live_(live),
-        masked_(!live || (args.is_padding != nullptr && args.is_padding[row] != 0)) {}
+        padding_(args.is_padding != nullptr ? args.is_padding[row] : 0) {}
 
   MOEROUTE_SHARED int32_t row() const { return row_; }
   MOEROUTE_SHARED bool live() const { return live_; }
-  MOEROUTE_SHARED bool masked() const { return masked_; }
+  MOEROUTE_SHARED bool masked() const { return !live_ || padding_ != 0; }
 
   MOEROUTE_SHARED void Routed(int32_t slot, int32_t id, float weight) const {
-    Write(slot, masked_ ? -1 : PlacedExpert(args_, row_, id), weight);
+    Write(slot, masked() ? -1 : PlacedExpert(args_, row_, id), weight);
     if (args_.token_expert_indices != nullptr) {
       args_.token_expert_indices[row_ * args_.topk + slot] = slot * args_.rows + row_;
     }
   }
 
   MOEROUTE_SHARED void Shared(int32_t slot) const {
-    Write(slot, masked_ ? -1 : args_.first_shared_id + slot - args_.topk,
+    Write(slot, masked() ? -1 : args_.first_shared_id + slot - args_.topk,
           live_ ? args_.shared_weight : 0.0F);
   }
 
@@ -187,14 +186,14 @@ class RowWriter {
     const int32_t index = row_ * args_.columns + slot;
     args_.ids.Set(index, id);
     if (args_.weights != nullptr) args_.weights[index] = weight;
-    if (id_copy_ != nullptr) id_copy_[slot] = id;
+    if (id_copy_ != nullptr) id_copy_[index] = id;
   }
 
   const SelectArgs& args_;
   int32_t* id_copy_;
   int32_t row_;
   bool live_;
-  bool masked_;
+  uint8_t padding_;
 };
 
 MOEROUTE_SHARED bool ReadsLogits(const SelectArgs& args) {

@@ -145,7 +145,8 @@ class RowSelector {
       finite = hn::And(finite, hn::IsFinite(hn::Load(kFloats, logits_ + e)));
     }
     if (args_.rounding != DType::kFloat32) {
-      for (int e = 0; e < experts_; ++e) keys_[e] = KeyOf(RoundTo(args_.rounding, ValueOf(keys_[e])));
+      for (int e = 0; e < experts_; ++e)
+        keys_[e] = KeyOf(RoundTo(args_.rounding, ValueOf(keys_[e])));
     }
     std::fill(keys_ + experts_, keys_ + padded_, kExcluded);
     return hn::AllTrue(kFloats, finite);
@@ -202,8 +203,7 @@ void SelectRows(const SelectArgs& shared_args, int32_t* id_copy) {
   RowSelector selector(args);
   const int32_t live_rows = LiveRows(args.live_rows, args.rows);
   for (int32_t row = 0; row < args.rows; ++row) {
-    const RowWriter out(args, row, row < live_rows,
-                        id_copy == nullptr ? nullptr : id_copy + ptrdiff_t{row} * args.columns);
+    const RowWriter out(args, row, row < live_rows, id_copy);
     if (out.live() && ReadsLogits(args)) {
       selector.Write(out);
     } else {

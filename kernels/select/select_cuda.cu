@@ -11,9 +11,9 @@ __global__ void __launch_bounds__(kSelectWarpsPerBlock* kWarpSize, kPerLane <= 8
                  const __grid_constant__ SelectArgs args) {
   const int warps = blockDim.x / kWarpSize;
   const int warp = Warp();
-  WarpSelector<kPerLane> selector(args, layout, warp * warp_bytes);
+  Row<kPerLane> selector(args, layout, SharedMemory(warp * warp_bytes));
   AwaitEarlierKernels();
-  selector.WriteRows(blockIdx.x * warps + warp, gridDim.x * warps, args.rows, id_copy, 0);
+  WriteRows(args, selector, blockIdx.x * warps + warp, gridDim.x * warps, args.rows, id_copy);
 }
 
 }  // namespace
@@ -30,7 +30,7 @@ cudaError_t LaunchSelect(const SelectArgs& args, int32_t* id_copy, const Queue& 
   const int all_warps = CeilDiv(args.rows, CeilDiv(args.rows, resident));
   const int warps = std::min(all_warps, kSelectWarpsPerBlock);
   return WithPerLane(layout.tuning, [&](auto per_lane) {
-    const int warp_bytes = WarpSelector<per_lane()>::SharedBytes(args);
+    const int warp_bytes = Row<per_lane()>::SharedBytes(args);
     return Launch(SelectKernel<per_lane()>, {CeilDiv(all_warps, warps), warps, warps * warp_bytes},
                   queue, layout, warp_bytes, id_copy, args);
   });

@@ -12,7 +12,7 @@
 namespace moeroute::kernels {
 
 struct SelectTuning {
-  int per_lane;                  // Experts that a lane holds in registers; 0 for the general kernel.
+  int per_lane;  // Experts that a lane holds in registers; 0 for the general kernel.
   int warps_per_multiprocessor;  // With more rows than that, each warp takes several.
 };
 
@@ -42,14 +42,14 @@ struct RowLayout {
 
 inline RowLayout ChooseRowLayout(const SelectArgs& args) {
   RowLayout layout = {.tuning = kSelectTunings.size() - 1};
-  if (args.source != Source::kRanked || args.topk > 32) return layout;
+  if (args.source != Source::kRanked) return layout;
   layout.group_size = args.experts / args.groups;
   layout.log2_lanes_per_group = std::bit_width(32U / args.groups) - 1;
   const int needed = CeilDiv(layout.group_size, 1 << layout.log2_lanes_per_group);
   const auto* tuning = std::ranges::find_if(kSelectTunings, [needed](const SelectTuning& row) {
     return row.per_lane >= needed || row.per_lane == 0;
   });
-  layout.tuning = static_cast<int32_t>(tuning - kSelectTunings.begin());
+  if (args.topk <= 32) layout.tuning = static_cast<int32_t>(tuning - kSelectTunings.begin());
   const auto aligned = [&](const Floats& array) {
     return layout.group_size % 4 == 0 &&
            reinterpret_cast<uintptr_t>(array.data) % (uintptr_t{4} * SizeOf(array.dtype)) == 0;

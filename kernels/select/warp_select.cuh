@@ -9,42 +9,27 @@
 namespace moeroute::kernels {
 
 template <int kPerLane>
-class WarpSelector {
- public:
-  static int SharedBytes(const SelectArgs& args) {
-    if (!ReadsLogits(args)) return 0;
-    return std::max(AlignShared(sizeof(typename RegisterRow<kPerLane>::Storage)),
-                    GeneralRow::SharedBytes(args.experts, args.topk));
-  }
+using Row = std::conditional_t<kPerLane == 0, GeneralRow, RegisterRow<kPerLane>>;
 
-  // Does not touch global memory.
-  __device__ WarpSelector(const SelectArgs& args, const RowLayout& layout, int shared_offset)
-      : args_(args),
-        shared_offset_(shared_offset),
-        registers_(args, layout, SharedMemory() + shared_offset) {}
-
-  // Writes rows first, first + step and so on, below `end`. `id_copy` is null or holds the ids
-  // from row `copy_start` on.
-  __device__ void WriteRows(int first, int step, int end, int32_t* id_copy, int copy_start) {
-    registers_.LoadBias();
-    const int32_t live_rows = LiveRows(args_.live_rows, args_.rows);
+// Writes rows first, first + step and so on, below `end`. `id_copy` is as RowWriter's.
+template <class AnyRow>
+__device__ __forceinline__ void WriteRows(const SelectArgs& args, AnyRow& selector, int first,
+                                          int step, int end, int32_t* id_copy) {
+  if (first >= end) return;
+  selector.Fetch(first);
+  const int32_t live_rows = LiveRows(args.live_rows, args.rows);
+  selector.LoadBias();
 #pragma unroll 1
-    for (int row = first; row < end; row += step) {
-      int32_t* copy = id_copy ? id_copy + (row - copy_start) * args_.columns : nullptr;
-      const RowWriter out(args_, row, row < live_rows, copy);
-      if (!out.live() || !registers_.Write(out)) {
-        WriteGeneralRow(args_, row, out.live(), copy, shared_offset_);
-      }
+  for (int row = first;; selector.Fetch(row)) {
+    const RowWriter out(args, row, row < live_rows, id_copy);
+    selector.Write(out);
+    if (MOEROUTE_RARELY(args.topk < args.columns)) {
 #pragma unroll 1
-      for (int slot = args_.topk + Lane(); slot < args_.columns; slot += kWarpSize) out.Shared(slot);
+      for (int slot = args.topk + Lane(); slot < args.columns; slot += kWarpSize) out.Shared(slot);
     }
+    if ((row += step) >= end) return;
   }
-
- private:
-  const SelectArgs& args_;
-  int shared_offset_;
-  RegisterRow<kPerLane> registers_;
-};
+}
 
 // Returns body(std::integral_constant<int, per_lane>) for row `tuning` of kSelectTunings.
 template <int kRow = 0, class Body>

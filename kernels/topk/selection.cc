@@ -20,12 +20,13 @@ bool CheckGroups(const RouterConfig& config, Checker& check) {
     return false;
   }
   const int64_t kept = config.num_experts / config.num_expert_group * config.topk_group;
-  return check.Range("topk", config.topk, 1, std::min(kept, kMaxGroupedTopk),
-                     kept < kMaxGroupedTopk ? "the experts of the kept groups"
-                                            : "the limit with groups") &&
+  return check.Range(
+             "topk", config.topk, 1, std::min(kept, kMaxGroupedTopk),
+             kept < kMaxGroupedTopk ? "the experts of the kept groups" : "the limit with groups") &&
          check.OneOf("scoring_func", config.scoring_func,
                      {ScoringFunc::kNone, ScoringFunc::kSigmoid, ScoringFunc::kSoftmax}) &&
-         check.That(!config.select_on_logits, "select_on_logits must be false with groups, got true") &&
+         check.That(!config.select_on_logits,
+                    "select_on_logits must be false with groups, got true") &&
          check.That(!config.hash_routing, "hash_routing must be false with groups, got true");
 }
 
@@ -35,9 +36,9 @@ bool CheckFlat(const RouterConfig& config, Checker& check) {
          check.Range("topk", config.topk, 1, config.num_experts, "the expert count") &&
          (config.hash_routing
               ? check.OneOf("scoring_func", config.scoring_func, {ScoringFunc::kSqrtSoftplus})
-              : check.OneOf("scoring_func", config.scoring_func,
-                            {ScoringFunc::kSigmoid, ScoringFunc::kSoftmax,
-                             ScoringFunc::kSqrtSoftplus}));
+              : check.OneOf(
+                    "scoring_func", config.scoring_func,
+                    {ScoringFunc::kSigmoid, ScoringFunc::kSoftmax, ScoringFunc::kSqrtSoftplus}));
 }
 
 }  // namespace
@@ -57,7 +58,8 @@ bool CheckBias(const Selection& selection, DTypes dtypes, Checker& check) {
   const RouterConfig& config = selection.config;
   if (config.select_on_logits) return check.Absent("bias", selection.bias, "with select_on_logits");
   if (config.hash_routing) return check.Absent("bias", selection.bias, "with hash routing");
-  return check.OptionalVector("bias", selection.bias, dtypes, config.num_experts, "one an expert") &&
+  return check.OptionalVector("bias", selection.bias, dtypes, config.num_experts,
+                              "one an expert") &&
          check.That(!selection.grouped || !UsesTop2Sum(selection) ||
                         config.num_expert_group < config.num_experts,
                     "num_expert_group must leave at least 2 of the %d experts in a group for "

@@ -117,7 +117,9 @@ void Validate(const GroupedTopk& op, Checker& check) {
   check.OneOf("precision", op.precision, {Precision::kFp32, Precision::kInput});
 }
 
-void Lower(const GroupedTopk& op, Pipeline& pipeline) { LowerCommon(op, SelectionOf(op), pipeline); }
+void Lower(const GroupedTopk& op, Pipeline& pipeline) {
+  LowerCommon(op, SelectionOf(op), pipeline);
+}
 
 void ListFields(TopkSigmoid& op, FieldList& fields) { ListFlat(op, fields); }
 void Validate(const TopkSigmoid& op, Checker& check) { ValidateFlat(op, check); }

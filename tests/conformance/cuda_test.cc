@@ -38,8 +38,10 @@ class Cuda : public testing::Test {
 };
 
 TEST_F(Cuda, AReplayReadsTheLiveCountAfresh) {
-  Route op = {.config = {4, 2}, .logits = OnGpu(MatrixOf(4, Values(16, 0))),
-              .live_rows = OnGpu(VectorOf({4}, kInt32)), .block_size = 1};
+  Route op = {.config = {4, 2},
+              .logits = OnGpu(MatrixOf(4, Values(16, 0))),
+              .live_rows = OnGpu(VectorOf({4}, kInt32)),
+              .block_size = 1};
   const Graph graph(options_.stream, [&] { op.out = OrDie(router_.Run(op, options_)); });
   for (const auto& [live, routes] : {std::pair(3.0, 6.0), {1, 2}}) {
     ASSERT_OK(kernels::Copy(VectorOf({live}, kInt32), op.live_rows, options_.stream));
@@ -55,7 +57,9 @@ TEST_F(Cuda, ReplaysFollowTheirInputsAndDecodeIsOneLaunch) {
   for (const int64_t rows : {1, 16, 128, 1000, 5000, 20000}) {
     Operator op = CopiedTo(kGpu, Aligned(rows));
     const Graph graph(options_.stream, [&] { ASSERT_OK(RunOn(router_, op, options_)); });
-    if (rows <= (properties.major >= 9 ? 128 : 16)) { EXPECT_EQ(graph.nodes(), 1) << rows; }
+    if (rows <= (properties.major >= 9 ? 128 : 16)) {
+      EXPECT_EQ(graph.nodes(), 1) << rows;
+    }
     for (int replay = 0; replay < 2; ++replay) {
       const Route fresh = Aligned(rows);
       ASSERT_OK(kernels::Copy(fresh.logits, std::get<Route>(op).logits, options_.stream));
@@ -73,7 +77,8 @@ TEST_F(Cuda, BackToBackCallsKeepTheirOrder) {
     std::array<Operator, 2> calls = {CopiedTo(kGpu, steps[0]), CopiedTo(kGpu, steps[1])};
     std::get<Route>(calls[1]).out = std::get<Route>(calls[0]).out;
     std::vector<Operator> aligned(8, AlignBlockSize{.topk_ids = std::get<Route>(calls[0]).out.ids,
-                                                    .num_experts = 256, .block_size = 64});
+                                                    .num_experts = 256,
+                                                    .block_size = 64});
     const Graph graph(options_.stream, [&] {
       for (size_t i = 0; i < aligned.size(); ++i) {
         ASSERT_OK(RunOn(router_, calls[i % 2], options_));
@@ -83,7 +88,8 @@ TEST_F(Cuda, BackToBackCallsKeepTheirOrder) {
     graph.Replay();
     for (size_t i = 0; i < aligned.size(); ++i) {
       EXPECT_TRUE(Read(std::get<AlignBlockSize>(aligned[i]).out.sorted_token_ids) ==
-                  ValuesOf(steps[i % 2].out.sorted_token_ids)) << rows << " rows, step " << i;
+                  ValuesOf(steps[i % 2].out.sorted_token_ids))
+          << rows << " rows, step " << i;
     }
     EXPECT_EQ(FirstDifference(calls[1], steps[1]), "");
   }
@@ -105,7 +111,8 @@ TEST_F(Cuda, StreamsOfManyThreadsDoNotShareScratch) {
 
 TEST_F(Cuda, ACapturedPlanSeesUpdates) {
   Route call = {.logits = OnGpu(RowOf({0, 0}))};
-  const Plan<Route> plan = OrDie(router_.MakePlan(Route{.config = {2, 1}, .logits = call.logits, .bias = VectorOf({0, 1})}));
+  const Plan<Route> plan = OrDie(
+      router_.MakePlan(Route{.config = {2, 1}, .logits = call.logits, .bias = VectorOf({0, 1})}));
   const Graph graph(options_.stream, [&] { call.out = OrDie(plan.Run(call, options_)); });
   graph.Replay();
   EXPECT_THAT(Read(call.out.ids), Are({1}));
@@ -125,7 +132,8 @@ TEST_F(Cuda, WhatCannotBeCapturedIsRefusedAndTheCaptureGoesOn) {
     with_host_bias.bias = on_host.bias;
     EXPECT_THAT(router_.Run(with_host_bias, options_),
                 FailsWith(absl::StatusCode::kFailedPrecondition, "bias in host memory"));
-    EXPECT_THAT(RunOn(remote, op, options_), FailsWith(absl::StatusCode::kFailedPrecondition, "a call to a server"));
+    EXPECT_THAT(RunOn(remote, op, options_),
+                FailsWith(absl::StatusCode::kFailedPrecondition, "a call to a server"));
     EXPECT_OK(remote.Run(on_host));  // The embedded server allocates and waits meanwhile.
     EXPECT_OK(RunOn(router_, op, options_));
   });
@@ -134,10 +142,12 @@ TEST_F(Cuda, WhatCannotBeCapturedIsRefusedAndTheCaptureGoesOn) {
 }
 
 TEST_F(Cuda, BadTablesOnTheGpuGiveNoExpert) {
-  const MapExperts::Outputs out = OrDie(router_.Run(
-      MapExperts{.topk_ids = OnGpu(RowOf({0, 1, 2}, kInt32)),
-                 .logical_to_physical_map = OnGpu(MatrixOf(1, {1 << 30, 0, 1}, kInt32)),
-                 .logical_replica_count = OnGpu(VectorOf({1, 1 << 30, -5}, kInt32)), .num_physical_experts = 2}, options_));
+  const MapExperts::Outputs out = OrDie(
+      router_.Run(MapExperts{.topk_ids = OnGpu(RowOf({0, 1, 2}, kInt32)),
+                             .logical_to_physical_map = OnGpu(MatrixOf(1, {1 << 30, 0, 1}, kInt32)),
+                             .logical_replica_count = OnGpu(VectorOf({1, 1 << 30, -5}, kInt32)),
+                             .num_physical_experts = 2},
+                  options_));
   EXPECT_THAT(Read(out.ids), Are({-1, -1, 1}));
   EXPECT_THAT(Read(out.load), Are({0, 1}));
 }

@@ -31,7 +31,8 @@ Tensor Generator::Logits(int64_t rows, int64_t experts, bool coarse) {
     for (int64_t e = 0; e < experts; ++e) {
       if (grid > 0) Set(logits, row, e, std::round(At(logits, row, e) * grid) / grid);
       if (wild_one_in == 0 || !Sometimes(wild_one_in)) continue;
-      Set(logits, row, e, OneOf<double>({NAN, INFINITY, -INFINITY, -0.0, 39.5, -39.5, 40, -50, 200, -200, 1e30}));
+      Set(logits, row, e,
+          OneOf<double>({NAN, INFINITY, -INFINITY, -0.0, 39.5, -39.5, 40, -50, 200, -200, 1e30}));
     }
   }
   return logits;
@@ -41,7 +42,8 @@ Tensor Generator::Bias(int64_t experts, DType dtype) {
   if (Sometimes(3)) return {};
   if (Sometimes(6)) return VectorOf(Values(experts, OneOf({0, -2})), dtype);
   Tensor bias = NormalVector(random_, experts, OneOf({0.1, 1.0}), dtype);
-  if (Sometimes(6)) Set(bias, Between(0, experts - 1), 0, OneOf<double>({NAN, INFINITY, -INFINITY}));
+  if (Sometimes(6))
+    Set(bias, Between(0, experts - 1), 0, OneOf<double>({NAN, INFINITY, -INFINITY}));
   return bias;
 }
 
@@ -84,26 +86,35 @@ MapExperts Generator::Replicas(int64_t experts) {
   for (int64_t e = 0; e < experts; ++e) {
     const int64_t count = Between(0, width);
     counts[e] = static_cast<double>(count);
-    for (int64_t i = 0; i < count; ++i) map[e * width + i] = static_cast<double>(Between(0, physical - 1));
+    for (int64_t i = 0; i < count; ++i)
+      map[e * width + i] = static_cast<double>(Between(0, physical - 1));
   }
   return {.logical_to_physical_map = MatrixOf(width, map, IdType()),
-          .logical_replica_count = VectorOf(counts, IdType()), .num_physical_experts = physical};
+          .logical_replica_count = VectorOf(counts, IdType()),
+          .num_physical_experts = physical};
 }
 
 Route Generator::Selection(bool grouped, ScoringFunc scoring) {
-  RouterConfig config = {.num_experts = experts_, .topk = topk_, .scoring_func = scoring,
-                         .renormalize = Sometimes(), .routed_scaling_factor = OneOf({1.0, 2.5, -0.3})};
+  RouterConfig config = {.num_experts = experts_,
+                         .topk = topk_,
+                         .scoring_func = scoring,
+                         .renormalize = Sometimes(),
+                         .routed_scaling_factor = OneOf({1.0, 2.5, -0.3})};
   // With hundreds of picks, only coarse logits leave the reference gaps that it can be sure of.
   const bool many = !grouped && topk_ > 64;
-  Route op = {.logits = Logits(rows_, experts_, many), .is_padding = Padding(rows_),
-              .live_rows = LiveRows(rows_), .ids_dtype = IdType()};
+  Route op = {.logits = Logits(rows_, experts_, many),
+              .is_padding = Padding(rows_),
+              .live_rows = LiveRows(rows_),
+              .ids_dtype = IdType()};
   if (!many) op.bias = Bias(experts_, grouped ? FloatType() : DType::kFloat32);
   if (grouped) {
     config.num_expert_group = DivisorOf(experts_, 32);
     config.topk_group = Between(1, config.num_expert_group);
     const int64_t size = experts_ / config.num_expert_group;
     config.topk = std::min<int64_t>({topk_, size * config.topk_group, 32});
-    config.group_score = size == 1 ? GroupScore::kMax : OneOf({GroupScore::kAuto, GroupScore::kTop2Sum, GroupScore::kMax});
+    config.group_score = size == 1
+                             ? GroupScore::kMax
+                             : OneOf({GroupScore::kAuto, GroupScore::kTop2Sum, GroupScore::kMax});
   } else {
     config.select_on_logits = !op.bias.given() && Sometimes();
   }
@@ -114,23 +125,45 @@ Route Generator::Selection(bool grouped, ScoringFunc scoring) {
 void Generator::Fill(GroupedTopk& op) {
   const Route route = Selection(true, OneOf({kNone, kSigmoid, kSoftmax}));
   const RouterConfig& config = route.config;
-  op = {route.logits, route.bias, route.is_padding, route.live_rows, config.num_expert_group,
-        config.topk_group, config.topk, config.renormalize, config.routed_scaling_factor,
-        config.scoring_func, config.group_score,
-        experts_ <= 256 && Sometimes() ? Precision::kInput : Precision::kFp32, route.ids_dtype};
+  op = {route.logits,
+        route.bias,
+        route.is_padding,
+        route.live_rows,
+        config.num_expert_group,
+        config.topk_group,
+        config.topk,
+        config.renormalize,
+        config.routed_scaling_factor,
+        config.scoring_func,
+        config.group_score,
+        experts_ <= 256 && Sometimes() ? Precision::kInput : Precision::kFp32,
+        route.ids_dtype};
 }
 
 template <ScoringFunc kScoring>
 void Generator::Fill(FlatTopk<kScoring>& op) {
   const Route route = Selection(false, kScoring);
-  op = {route.logits, route.bias, route.is_padding, route.live_rows, topk_, route.config.renormalize,
-        route.config.routed_scaling_factor, route.config.select_on_logits, route.ids_dtype};
+  op = {route.logits,
+        route.bias,
+        route.is_padding,
+        route.live_rows,
+        topk_,
+        route.config.renormalize,
+        route.config.routed_scaling_factor,
+        route.config.select_on_logits,
+        route.ids_dtype};
 }
 
 void Generator::Fill(TopkHash& op) {
   const int64_t vocabulary = Between(1, 50);
-  op = {Logits(rows_, experts_, false), Ids(rows_, 1, vocabulary), Ids(vocabulary, topk_, experts_),
-        Padding(rows_), LiveRows(rows_), Sometimes(), 1.5, IdType()};
+  op = {Logits(rows_, experts_, false),
+        Ids(rows_, 1, vocabulary),
+        Ids(vocabulary, topk_, experts_),
+        Padding(rows_),
+        LiveRows(rows_),
+        Sometimes(),
+        1.5,
+        IdType()};
   op.input_ids.rank = 1;
 }
 
@@ -151,8 +184,16 @@ void Generator::Fill(AppendSharedExperts& op) {
   const int64_t experts = std::min<int64_t>(experts_, 4000);
   const bool per_rank = Sometimes();
   const int64_t ranks = DivisorOf(experts, 16);
-  op = {NormalMatrix(random_, rows_, topk_, DType::kFloat32), Ids(rows_, topk_, experts), Padding(rows_),
-        LiveRows(rows_), experts, per_rank ? 1 : OneOf({0, 1, 2, 40}), 0.25, per_rank, ranks, Between(0, ranks - 1)};
+  op = {NormalMatrix(random_, rows_, topk_, DType::kFloat32),
+        Ids(rows_, topk_, experts),
+        Padding(rows_),
+        LiveRows(rows_),
+        experts,
+        per_rank ? 1 : OneOf({0, 1, 2, 40}),
+        0.25,
+        per_rank,
+        ranks,
+        Between(0, ranks - 1)};
 }
 
 void Generator::Fill(DispatchLayout& op) {
@@ -166,18 +207,22 @@ void Generator::Fill(DispatchPlan& op) {
 }
 
 void Generator::Fill(AlignBlockSize& op) {
-  op = {Ids(rows_, topk_, experts_), ExpertMap(experts_), LiveRows(rows_), experts_,
+  op = {Ids(rows_, topk_, experts_),   ExpertMap(experts_), LiveRows(rows_), experts_,
         OneOf({1, 2, 3, 16, 64, 100}), Sometimes()};
 }
 
 void Generator::Fill(Route& op) {
   const bool grouped = experts_ % 2 == 0 && Sometimes();
-  op = Selection(grouped, grouped ? OneOf({kSigmoid, kSoftmax}) : OneOf({kSigmoid, kSoftmax, kSqrtSoftplus}));
+  op = Selection(
+      grouped, grouped ? OneOf({kSigmoid, kSoftmax}) : OneOf({kSigmoid, kSoftmax, kSqrtSoftplus}));
   if (!grouped && Sometimes(5)) {
     TopkHash hash;
     Fill(hash);
-    op.config = {.num_experts = experts_, .topk = topk_, .scoring_func = kSqrtSoftplus,
-                 .renormalize = hash.renormalize, .hash_routing = true};
+    op.config = {.num_experts = experts_,
+                 .topk = topk_,
+                 .scoring_func = kSqrtSoftplus,
+                 .renormalize = hash.renormalize,
+                 .hash_routing = true};
     op.bias = {};
     op.input_ids = hash.input_ids;
     op.tid2eid = hash.tid2eid;
@@ -214,7 +259,8 @@ void Generator::AddStages(Route& op) {
 }
 
 Operator Generator::Call(size_t kind) {
-  experts_ = Sometimes() ? Between(1, OneOf({12, 300, 1100})) : OneOf({8, 64, 128, 160, 256, 384, 512, 896, 1024, 4096});
+  experts_ = Sometimes() ? Between(1, OneOf({12, 300, 1100}))
+                         : OneOf({8, 64, 128, 160, 256, 384, 512, 896, 1024, 4096});
   topk_ = Between(1, std::min<int64_t>(experts_, OneOf({2, 8, 8, 8, 32, 32, 40, 4096})));
   rows_ = Between(0, std::min<int64_t>(OneOf({3, 20, 150, 700}), 40000 / experts_));
 #define MOEROUTE_BLANK(Op) Op(),

@@ -9,9 +9,14 @@ namespace {
 using enum DType;
 using ScoringFunc::kSigmoid;
 
-GroupedTopk Grouped(const Values& logits, const Values& bias, int64_t groups, int64_t kept, int64_t topk) {
-  return {.scores = RowOf(logits), .bias = VectorOf(bias), .num_expert_group = groups,
-          .topk_group = kept, .topk = topk, .scoring_func = kSigmoid};
+GroupedTopk Grouped(const Values& logits, const Values& bias, int64_t groups, int64_t kept,
+                    int64_t topk) {
+  return {.scores = RowOf(logits),
+          .bias = VectorOf(bias),
+          .num_expert_group = groups,
+          .topk_group = kept,
+          .topk = topk,
+          .scoring_func = kSigmoid};
 }
 
 AlignBlockSize Align(const Values& ids, int64_t experts, int64_t block_size) {
@@ -28,7 +33,8 @@ void ExpectAligned(Results out, const Values& sorted, const Values& experts) {
 
 TEST_P(Conformance, NonFiniteRowsGiveDistinctIdsAndFiniteWeights) {
   for (const double value : {NAN, INFINITY, -INFINITY}) {
-    Results out = Run(TopkSoftmax{.gating_output = RowOf(Values(4, value)), .topk = 2, .renormalize = true});
+    Results out =
+        Run(TopkSoftmax{.gating_output = RowOf(Values(4, value)), .topk = 2, .renormalize = true});
     EXPECT_THAT(out["ids"], Are({0, 1}));
     EXPECT_THAT(out["weights"], Are({0, 0}));
   }
@@ -44,25 +50,30 @@ TEST_P(Conformance, OneNanZeroesASoftmaxRowAndRanksLastAmongLogits) {
 }
 
 TEST_P(Conformance, AllLogitsMayBeNegative) {
-  Results out = Run(TopkSoftmax{.gating_output = MatrixOf(4, {-9, -7, -8, -6, -1009, -1007, -1008, -1006}),
-                                .topk = 2, .renormalize = true});
+  Results out =
+      Run(TopkSoftmax{.gating_output = MatrixOf(4, {-9, -7, -8, -6, -1009, -1007, -1008, -1006}),
+                      .topk = 2,
+                      .renormalize = true});
   EXPECT_THAT(out["ids"], Are({3, 1, 3, 1}));
   EXPECT_THAT(out["weights"], Near({0.731059, 0.268941, 0.731059, 0.268941}));
 }
 
 TEST_P(Conformance, DroppedGroupsLoseToNegativeKeys) {
-  ExpectSame(Run(Grouped(Values(4, 0), {-1, -2, -3, -4}, 2, 1, 2)), {{"ids", {0, 1}}, {"weights", {0.5, 0.5}}});
+  ExpectSame(Run(Grouped(Values(4, 0), {-1, -2, -3, -4}, 2, 1, 2)),
+             {{"ids", {0, 1}}, {"weights", {0.5, 0.5}}});
 }
 
 TEST_P(Conformance, WithABiasAGroupScoresItsBestTwo) {
-  ExpectSame(Run(Grouped(Values(4, 0), {0.4, -0.4, 0.2, 0.1}, 2, 1, 1)), {{"ids", {2}}, {"weights", {0.5}}});
+  ExpectSame(Run(Grouped(Values(4, 0), {0.4, -0.4, 0.2, 0.1}, 2, 1, 1)),
+             {{"ids", {2}}, {"weights", {0.5}}});
 }
 
 TEST_P(Conformance, BiasIsNotNarrowedToTheLogits) {
   GroupedTopk op = Grouped(Values(4, 0), {7.000, 7.004, 7.008, 7.012}, 1, 1, 2);
   op.scores = RowOf(Values(4, 0), kBfloat16);
   EXPECT_THAT(Run(op)["ids"], Are({3, 2}));
-  EXPECT_THAT(Run(TopkSigmoid{.gating_output = op.scores, .bias = op.bias, .topk = 2})["ids"], Are({3, 2}));
+  EXPECT_THAT(Run(TopkSigmoid{.gating_output = op.scores, .bias = op.bias, .topk = 2})["ids"],
+              Are({3, 2}));
 }
 
 TEST_P(Conformance, TiesGoToTheLowerIdInEveryRow) {
@@ -72,7 +83,11 @@ TEST_P(Conformance, TiesGoToTheLowerIdInEveryRow) {
     const Values ids = Run(op)["ids"];
     for (size_t i = 0; i < 3 * rows; ++i) ASSERT_EQ(ids[i], i % 3);
   }
-  EXPECT_THAT(Run(GroupedTopk{.scores = RowOf({-0.0, 0, -0.0}), .num_expert_group = 1, .topk_group = 1, .topk = 3})["ids"], Are({0, 1, 2}));
+  EXPECT_THAT(Run(GroupedTopk{.scores = RowOf({-0.0, 0, -0.0}),
+                              .num_expert_group = 1,
+                              .topk_group = 1,
+                              .topk = 3})["ids"],
+              Are({0, 1, 2}));
 }
 
 TEST_P(Conformance, GroupSizeNeedNotBeAPowerOfTwo) {
@@ -82,7 +97,8 @@ TEST_P(Conformance, GroupSizeNeedNotBeAPowerOfTwo) {
     Values logits(experts, -30);
     logits.back() = -1;
     const auto last = static_cast<double>(experts - 1);
-    EXPECT_THAT(Run(Grouped(logits, Values(experts, -1), 8, 1, 2))["ids"], Are({last, (last + 1) * 7 / 8}));
+    EXPECT_THAT(Run(Grouped(logits, Values(experts, -1), 8, 1, 2))["ids"],
+                Are({last, (last + 1) * 7 / 8}));
   }
 }
 
@@ -91,7 +107,8 @@ TEST_P(Conformance, RenormalizingVanishingScoresStaysFinite) {
     GroupedTopk op = Grouped({logit, logit, 0, 0}, {9, 8, 0, 0}, 1, 1, 2);
     op.renormalize = true;
     if (grouped) return Run(op)["weights"];
-    return Run(TopkSigmoid{.gating_output = op.scores, .bias = op.bias, .topk = 2, .renormalize = true})["weights"];
+    return Run(TopkSigmoid{
+        .gating_output = op.scores, .bias = op.bias, .topk = 2, .renormalize = true})["weights"];
   };
   EXPECT_THAT(weights(-200, true), Are({0, 0}));
   EXPECT_THAT(weights(-200, false), Are({0, 0}));
@@ -101,7 +118,8 @@ TEST_P(Conformance, RenormalizingVanishingScoresStaysFinite) {
 
 TEST_P(Conformance, WeightsAreScoresWithoutRenormalizing) {
   for (const DType dtype : {kFloat32, kFloat16, kBfloat16}) {
-    Results out = Run(TopkSoftmax{.gating_output = RowOf({0, std::log(2), std::log(3), std::log(4)}, dtype), .topk = 2});
+    Results out = Run(TopkSoftmax{
+        .gating_output = RowOf({0, std::log(2), std::log(3), std::log(4)}, dtype), .topk = 2});
     EXPECT_THAT(out["ids"], Are({3, 2}));
     EXPECT_THAT(out["weights"], testing::Pointwise(testing::DoubleNear(3e-3), {0.4, 0.3}));
   }
@@ -120,17 +138,26 @@ TEST_P(Conformance, LogitsMayBeASliceOfAWiderBuffer) {
 TEST_P(Conformance, EmptyBatchesAreValid) {
   const Tensor logits = MatrixOf(6, {});
   EXPECT_THAT(Run(TopkSigmoid{.gating_output = logits, .topk = 2})["ids"], Are({}));
-  EXPECT_THAT(Run(GroupedTopk{.scores = logits, .num_expert_group = 2, .topk_group = 1, .topk = 2})["ids"], Are({}));
+  EXPECT_THAT(
+      Run(GroupedTopk{.scores = logits, .num_expert_group = 2, .topk_group = 1, .topk = 2})["ids"],
+      Are({}));
   ExpectAligned(Run(Align({}, 6, 4)), {}, {});
-  Results out = Run(Route{.config = {6, 2}, .logits = logits, .ep_size = 2, .record_load = true,
-                          .dispatch_layout = true, .dispatch_plan = true, .block_size = 4});
+  Results out = Run(Route{.config = {6, 2},
+                          .logits = logits,
+                          .ep_size = 2,
+                          .record_load = true,
+                          .dispatch_layout = true,
+                          .dispatch_plan = true,
+                          .block_size = 4});
   EXPECT_THAT(out["num_tokens_post_pad"], Are({0}));
   EXPECT_THAT(out["counts"], Are(Values(6, 0)));
 }
 
 TEST_P(Conformance, RowsPastTheLiveCountGetNoExperts) {
-  Results out = Run(Route{.config = {2, 2}, .logits = MatrixOf(2, {1, 0, 0, 1, NAN, NAN}),
-                          .live_rows = VectorOf({2}, kInt32), .block_size = 1});
+  Results out = Run(Route{.config = {2, 2},
+                          .logits = MatrixOf(2, {1, 0, 0, 1, NAN, NAN}),
+                          .live_rows = VectorOf({2}, kInt32),
+                          .block_size = 1});
   EXPECT_THAT(out["ids"], Are({0, 1, 1, 0, -1, -1}));
   EXPECT_THAT(out["sorted_token_ids"], Are({0, 3, 1, 2, 6, 6}));
 }
@@ -157,7 +184,9 @@ TEST_P(Conformance, AlignNeedsNoClearedMemory) {
   Values sorted = {0, 1};
   sorted.resize(14, 2);
   for (int call = 0; call < 2; ++call) {
-    ExpectSame(Run(op), {{"sorted_token_ids", sorted}, {"experts_ids", {1, -1, -1, -1}}, {"num_tokens_post_pad", {4}}});
+    ExpectSame(Run(op), {{"sorted_token_ids", sorted},
+                         {"experts_ids", {1, -1, -1, -1}},
+                         {"num_tokens_post_pad", {4}}});
   }
 }
 

@@ -8,7 +8,10 @@ using kernels::Field;
 using kernels::Role;
 
 Route Prototype(const Tensor& bias) {
-  return {.config = {4, 1, 1, 1, ScoringFunc::kSigmoid}, .logits = MatrixOf(4, {}), .bias = bias, .block_size = 2};
+  return {.config = {4, 1, 1, 1, ScoringFunc::kSigmoid},
+          .logits = MatrixOf(4, {}),
+          .bias = bias,
+          .block_size = 2};
 }
 
 TEST_P(Conformance, PlansGiveWhatCallsGive) {
@@ -18,11 +21,13 @@ TEST_P(Conformance, PlansGiveWhatCallsGive) {
     Operator call = WithTensors(op, [&](const Field& field) {
       return field.role == Role::kConstant ? Tensor() : Place(field.tensor());
     });
-    std::visit([&]<class Op>(Op& inputs) {
+    std::visit(
+        [&]<class Op>(Op& inputs) {
           const Plan<Op> plan = OrDie(router_.MakePlan(std::get<Op>(Place(op)), options().stream));
           inputs.out = OrDie(plan.Run(inputs, options()));
           Read(call);
-        }, call);
+        },
+        call);
     ASSERT_OK(RunOn(Router::Local(), op));
     EXPECT_EQ(FirstDifference(call, op), "") << kernels::NameOfOperator(op);
   }
@@ -41,8 +46,9 @@ TEST_P(Conformance, APlanKeepsItsOwnConstantsUntilUpdated) {
   EXPECT_THAT(ids(3), Are({2, 2, 2}));
   ASSERT_OK(plan.Update({.bias = Place(VectorOf({0, 1, 0, 0}))}, options().stream));
   EXPECT_THAT(ids(2), Are({1, 1}));
-  EXPECT_THAT(plan.Update({.bias = VectorOf({1, 0})}),
-              IsInvalid("bias must keep the plan's dtype and shape (float32 [4]), got float32 [2]"));
+  EXPECT_THAT(
+      plan.Update({.bias = VectorOf({1, 0})}),
+      IsInvalid("bias must keep the plan's dtype and shape (float32 [4]), got float32 [2]"));
   EXPECT_THAT(plan.Update({.expert_map = VectorOf({1, 0, 2, 3}, DType::kInt32)}),
               IsInvalid("only constants that the plan has, got expert_map"));
   EXPECT_THAT(ids(1), Are({1}));
@@ -50,8 +56,9 @@ TEST_P(Conformance, APlanKeepsItsOwnConstantsUntilUpdated) {
 
 TEST_P(Conformance, APlanRefusesChangedMetadata) {
   const Plan<Route> plan = OrDie(router_.MakePlan(Prototype({})));
-  EXPECT_THAT(plan.Run({.logits = RowOf(Values(4), DType::kBfloat16)}),
-              IsInvalid("logits must have the plan's dtype and columns (float32, 4), got bfloat16 [1, 4]"));
+  EXPECT_THAT(
+      plan.Run({.logits = RowOf(Values(4), DType::kBfloat16)}),
+      IsInvalid("logits must have the plan's dtype and columns (float32, 4), got bfloat16 [1, 4]"));
   EXPECT_THAT(plan.Run({.logits = RowOf(Values(5))}), IsInvalid("got float32 [1, 5]"));
   EXPECT_THAT(plan.Run({.logits = RowOf(Values(4)), .bias = VectorOf(Values(4))}),
               IsInvalid("bias must not be given with a plan"));
@@ -64,10 +71,13 @@ TEST_P(Conformance, APlanRefusesABadTableWhereverItIs) {
   EXPECT_THAT(router_.MakePlan(TopkHash{MatrixOf(4, {}), VectorOf({}, DType::kInt32),
                                         Place(MatrixOf(2, {0, 1, 2, 4}, DType::kInt32))}),
               IsInvalid("tid2eid[1][1] must be an expert id below 4, got 4"));
-  EXPECT_THAT(router_.MakePlan(MapExperts{.topk_ids = MatrixOf(1, {}, DType::kInt32),
-                  .logical_to_physical_map = Place(RowOf({5}, DType::kInt32)),
-                  .logical_replica_count = Place(VectorOf({1}, DType::kInt32)), .num_physical_experts = 2}),
-              IsInvalid("logical_to_physical_map[0][0] must be an id below num_physical_experts (2), got 5"));
+  EXPECT_THAT(
+      router_.MakePlan(MapExperts{.topk_ids = MatrixOf(1, {}, DType::kInt32),
+                                  .logical_to_physical_map = Place(RowOf({5}, DType::kInt32)),
+                                  .logical_replica_count = Place(VectorOf({1}, DType::kInt32)),
+                                  .num_physical_experts = 2}),
+      IsInvalid(
+          "logical_to_physical_map[0][0] must be an id below num_physical_experts (2), got 5"));
 }
 
 }  // namespace

@@ -39,7 +39,8 @@ TEST_P(Conformance, ExpertCountsAroundEachSelectionKernel) {
     for (const int64_t experts : {most, most + 8}) {
       for (const auto& [groups, topk] : {std::pair(1, 8), {1, 32}, {1, 33}, {8, 9}}) {
         SCOPED_TRACE(absl::StrCat(experts, " experts, ", groups, " groups, top ", topk));
-        const Model model = {"", {experts, topk, groups, (groups + 1) / 2, ScoringFunc::kSigmoid}, true};
+        const Model model = {
+            "", {experts, topk, groups, (groups + 1) / 2, ScoringFunc::kSigmoid}, true};
         RunDecidable(RouteFor(model, 7, DType::kFloat32, random), random);
       }
     }
@@ -71,7 +72,8 @@ TEST_P(Conformance, RouteCountsAroundEachGroupingKernel) {
         const Tensor ids = generate.Ids(rows, 4, experts);
         Run(AlignBlockSize{.topk_ids = ids, .num_experts = experts, .block_size = 16});
         Run(DispatchLayout{ids, {}, experts, 16});
-        Run(DispatchPlan{ids, NormalMatrix(generate.random(), rows, 4, DType::kFloat32), {}, 8, experts / 8});
+        Run(DispatchPlan{
+            ids, NormalMatrix(generate.random(), rows, 4, DType::kFloat32), {}, 8, experts / 8});
       }
     }
   }
@@ -79,7 +81,8 @@ TEST_P(Conformance, RouteCountsAroundEachGroupingKernel) {
 
 TEST_P(Conformance, MoreRowsThanTheGpuHasWarps) {
   Generator generate(5);
-  Route op = RouteFor({"", {24, 3, 4, 2, ScoringFunc::kSigmoid}, true}, 50000, DType::kFloat16, generate.random());
+  Route op = RouteFor({"", {24, 3, 4, 2, ScoringFunc::kSigmoid}, true}, 50000, DType::kFloat16,
+                      generate.random());
   op.live_rows = VectorOf({49990}, DType::kInt32);
   op.block_size = 32;
   RunDecidable(op, generate.random());

@@ -15,8 +15,11 @@ constexpr int64_t kExperts = 40;
 // Scales from 2^-8 to 2^7 by row, so that scores come near ties, saturate and turn subnormal.
 Route Batch(ScoringFunc scoring, int64_t batch) {
   Random random(batch);
-  const bool grouped = scoring == ScoringFunc::kNone || (scoring != ScoringFunc::kSqrtSoftplus && batch % 2 == 0);
-  const Model model = {"", {kExperts, 8, grouped ? 4 : 1, grouped ? 2 : 1, scoring, GroupScore::kAuto, batch % 3 == 0, 2.5},
+  const bool grouped =
+      scoring == ScoringFunc::kNone || (scoring != ScoringFunc::kSqrtSoftplus && batch % 2 == 0);
+  const Model model = {"",
+                       {kExperts, 8, grouped ? 4 : 1, grouped ? 2 : 1, scoring, GroupScore::kAuto,
+                        batch % 3 == 0, 2.5},
                        batch % 4 < 2};
   Route op = RouteFor(model, kBatch, DType::kFloat32, random);
   for (int64_t i = 0; i < op.logits.size(); ++i) {

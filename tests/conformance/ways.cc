@@ -21,20 +21,20 @@ constexpr int64_t kGuardBytes = 64;
 std::vector<Way> AllWays() {
   using enum Way::Memory;
   const Device cpu;
-  std::vector<Way> ways = {
-      {"CpuServerInline", cpu, kPlain, "cpu", true},
-      {"CpuServerStaged", cpu, kPlain, "cpu"},
-      {"CpuServerSharedMemory", cpu, kShared, "cpu"},
-      {"CpuServerCudaTensors", kGpu, kPlain, "cpu"},
-      {"LocalCuda", kGpu},
-      {.name = "LocalCudaOnHostTensors", .call_device = kGpu},
-      {"GpuServerInline", kGpu, kPlain, "cuda:0", true},
-      {"GpuServerSharedMemory", cpu, kShared, "cuda:0"},
-      {"GpuServerIpc", kGpu, kPlain, "cuda:0"},
-      {"GpuServerVmm", kGpu, kShared, "cuda:0"},
-      {"GpuServerStaged", kGpu, kWithoutOwner, "cuda:0"}};
+  std::vector<Way> ways = {{"CpuServerInline", cpu, kPlain, "cpu", true},
+                           {"CpuServerStaged", cpu, kPlain, "cpu"},
+                           {"CpuServerSharedMemory", cpu, kShared, "cpu"},
+                           {"CpuServerCudaTensors", kGpu, kPlain, "cpu"},
+                           {"LocalCuda", kGpu},
+                           {.name = "LocalCudaOnHostTensors", .call_device = kGpu},
+                           {"GpuServerInline", kGpu, kPlain, "cuda:0", true},
+                           {"GpuServerSharedMemory", cpu, kShared, "cuda:0"},
+                           {"GpuServerIpc", kGpu, kPlain, "cuda:0"},
+                           {"GpuServerVmm", kGpu, kShared, "cuda:0"},
+                           {"GpuServerStaged", kGpu, kWithoutOwner, "cuda:0"}};
   for (const int64_t target : InstructionSets()) {
-    ways.push_back({.name = absl::StrCat("LocalCpu", hwy::TargetName(target)), .instruction_set = target});
+    ways.push_back(
+        {.name = absl::StrCat("LocalCpu", hwy::TargetName(target)), .instruction_set = target});
   }
   return ways;
 }
@@ -105,8 +105,9 @@ Tensor Conformance::Room(const Tensor& tensor, int64_t guard_bytes) {
   const int64_t offset = misalignment_ * SizeOf(tensor.dtype);
   Tensor shape = Bytes(tensor, offset + guard_bytes);
   shape.device = way.tensors;
-  const Tensor memory = OrDie(way.memory == Way::Memory::kShared ? AllocateShared(shape)
-                                                                 : kernels::Allocate(shape, way.tensors));
+  const Tensor memory =
+      OrDie(way.memory == Way::Memory::kShared ? AllocateShared(shape)
+                                               : kernels::Allocate(shape, way.tensors));
   Tensor placed = tensor;
   placed.data = memory.as<char>() + offset;
   placed.device = way.tensors;
@@ -144,7 +145,8 @@ Results Conformance::Run(const Operator& op) {
     if (field.role != Role::kOutput) return Place(field.tensor());
     Tensor output = Room(field.tensor(), kGuardBytes);
     const std::string poison(output.span_bytes() + kGuardBytes, kPoison);
-    Upload(Tensor::Vector(DType::kUint8, std::ssize(poison), poison.data()), Bytes(output, kGuardBytes));
+    Upload(Tensor::Vector(DType::kUint8, std::ssize(poison), poison.data()),
+           Bytes(output, kGuardBytes));
     return output;
   });
   Operator call = WithTensors(placed, [](const Field& field) {

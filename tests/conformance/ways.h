@@ -38,7 +38,9 @@ class Conformance : public testing::TestWithParam<Way> {
   // A copy in this way's memory. Gaps between rows are kept.
   Tensor Place(const Tensor& tensor);
   Operator Place(const Operator& op);
-  CallOptions options() const { return {.stream = stream_.get(), .device = GetParam().call_device}; }
+  CallOptions options() const {
+    return {.stream = stream_.get(), .device = GetParam().call_device};
+  }
   // Waits for the stream, and reads the outputs.
   Results Read(const Operator& op) const;
   static bool remote() { return !GetParam().server_devices.empty(); }

@@ -90,10 +90,12 @@ bool CouldSwap(std::span<const Entry> sorted, size_t count) {
 }
 
 // Leaves only the experts of the best groups. False if one of those scores -inf.
-bool KeepBestGroups(const Rules& rules, bool has_bias, std::vector<Entry>& experts, Choice& choice) {
+bool KeepBestGroups(const Rules& rules, bool has_bias, std::vector<Entry>& experts,
+                    Choice& choice) {
   const RouterConfig& config = rules.config;
-  const bool top2 =
-      config.group_score == GroupScore::kAuto ? has_bias : config.group_score == GroupScore::kTop2Sum;
+  const bool top2 = config.group_score == GroupScore::kAuto
+                        ? has_bias
+                        : config.group_score == GroupScore::kTop2Sum;
   const int64_t size = config.num_experts / config.num_expert_group;
   std::vector<Entry> groups;
   for (int64_t g = 0; g < config.num_expert_group; ++g) {

@@ -191,7 +191,8 @@ void Compute(const Route& op, Expected& expected) {
   AddRoutes(routes, expected);
   if (op.dispatch_layout) AddLayout(routes, experts, op.ep_size, results);
   if (op.dispatch_plan) {
-    AddPlan(routes, op.ep_size, (experts + op.ep_size - 1) / op.ep_size, "dispatch_weights", results);
+    AddPlan(routes, op.ep_size, (experts + op.ep_size - 1) / op.ep_size, "dispatch_weights",
+            results);
   }
   if (op.block_size == 0) return;
   AddAlignment(routes,

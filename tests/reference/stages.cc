@@ -76,7 +76,8 @@ void AddLayout(const Routes& routes, int64_t experts, int64_t ranks, Results& re
   results["num_tokens_per_rank"] = ColumnSums(results["is_token_in_rank"], ranks);
   results["num_tokens_per_expert"] = CountByExpert(routes, experts);
   if (ranks <= 8) return;
-  results["num_tokens_per_rdma_rank"] = ColumnSums(Membership(routes, experts, ranks / 8), ranks / 8);
+  results["num_tokens_per_rdma_rank"] =
+      ColumnSums(Membership(routes, experts, ranks / 8), ranks / 8);
 }
 
 void AddPlan(const Routes& routes, int64_t ranks, int64_t per_rank, const std::string& weights_name,
@@ -84,8 +85,8 @@ void AddPlan(const Routes& routes, int64_t ranks, int64_t per_rank, const std::s
   const int64_t experts = ranks * per_rank;
   std::vector<int64_t> order(routes.ids.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {},
-                           [&](int64_t i) { return std::clamp<int64_t>(routes.ids[i], -1, experts); });
+  std::ranges::stable_sort(
+      order, {}, [&](int64_t i) { return std::clamp<int64_t>(routes.ids[i], -1, experts); });
   Values& tokens = results["expand_idx"];
   Values& weights = results[weights_name];
   for (const int64_t i : order) {
@@ -94,7 +95,8 @@ void AddPlan(const Routes& routes, int64_t ranks, int64_t per_rank, const std::s
     weights.push_back(routes.weights[i]);
   }
   const Values counts = results["counts"] = CountByExpert(routes, experts);
-  auto start = static_cast<double>(std::ranges::count_if(routes.ids, [](int64_t id) { return id < 0; }));
+  auto start =
+      static_cast<double>(std::ranges::count_if(routes.ids, [](int64_t id) { return id < 0; }));
   for (auto first = counts.begin(); first != counts.end(); first += per_rank) {
     results["segment_start"].push_back(start);
     start += results["routed_per_rank"].emplace_back(std::accumulate(first, first + per_rank, 0.0));
@@ -124,7 +126,8 @@ void AddAlignment(const Routes& routes, const AlignBlockSize& op, Results& resul
   results["num_tokens_post_pad"] = {static_cast<double>(sorted.size())};
   const int64_t capacity = count + std::min(count, op.num_experts) * (op.block_size - 1);
   sorted.resize(std::max(capacity, op.out.sorted_token_ids.size()), sentinel);
-  blocks.resize(std::max((capacity + op.block_size - 1) / op.block_size, op.out.experts_ids.size()), -1);
+  blocks.resize(std::max((capacity + op.block_size - 1) / op.block_size, op.out.experts_ids.size()),
+                -1);
 }
 
 }  // namespace moeroute::test

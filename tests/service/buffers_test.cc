@@ -32,7 +32,8 @@ class Buffers : public testing::Test {
 };
 
 TEST_F(Buffers, ATensorMustLieWithinItsBuffer) {
-  const auto outside = FailsWith(kOutOfRange, "gating_output must lie within its buffer (4096 bytes)");
+  const auto outside =
+      FailsWith(kOutOfRange, "gating_output must lie within its buffer (4096 bytes)");
   EXPECT_OK(client_.Ids(client_.Top1(id_, 4080, 1, 4)));
   EXPECT_THAT(client_.Ids(client_.Top1(id_, 4080, 1, 5)), outside);
   EXPECT_THAT(client_.Ids(client_.Top1(id_, UINT64_MAX - 7, 1, 4)), outside);
@@ -55,8 +56,8 @@ TEST_F(Buffers, OutputsGoWhereTheRequestSaysAndOnlyIfAllOfItIsValid) {
   };
   place(*request.mutable_out()->mutable_weights(), DType::kFloat32, 64);
   for (const auto& [offset, code, message] : {std::tuple(64, kInvalidArgument, "overlaps out.ids"),
-                                        {4, kInvalidArgument, "overlaps gating_output"},
-                                        {4096, kOutOfRange, "out.ids must lie within"}}) {
+                                              {4, kInvalidArgument, "overlaps gating_output"},
+                                              {4096, kOutOfRange, "out.ids must lie within"}}) {
     place(*request.mutable_out()->mutable_ids(), DType::kInt32, offset);
     EXPECT_THAT(client_.Ids(request), FailsWith(code, message));
     EXPECT_EQ(floats()[16], 0);
@@ -80,7 +81,8 @@ TEST_F(Buffers, MemoryThatCouldShrinkIsRefused) {
   const Descriptor file(open((folder.path() + "/file").c_str(), O_RDWR | O_CREAT, 0600));
   for (const Descriptor* descriptor : {&unsealed, &file}) {
     ASSERT_EQ(ftruncate(descriptor->get(), 8192), 0);
-    EXPECT_THAT(client_.Register(*descriptor, 8192), IsInvalid("descriptor_id must name a memfd sealed"));
+    EXPECT_THAT(client_.Register(*descriptor, 8192),
+                IsInvalid("descriptor_id must name a memfd sealed"));
   }
   EXPECT_NE(ftruncate(block_.descriptor.get(), 0), 0);
 }
@@ -93,15 +95,18 @@ TEST_F(Buffers, AShortageOfMemoryIsAnErrorAtCreation) {
     std::cerr << memory::CreateHost(2 << 20).status();
     _exit(0);
   };
-  EXPECT_EXIT(create_under_a_limit(), testing::ExitedWithCode(0), "creating 2097152 bytes of shared memory");
+  EXPECT_EXIT(create_under_a_limit(), testing::ExitedWithCode(0),
+              "creating 2097152 bytes of shared memory");
 }
 
 TEST_F(Buffers, BelongToTheirSession) {
   RawClient other(server_.unix_address);
   const uint64_t its_own = OrDie(other.Register(block_.descriptor, 4096));
-  EXPECT_THAT(other.Ids(other.Top1(id_, 0, 1, 2)),
-              FailsWith(kNotFound, "gating_output.buffer_id must name one of this session's buffers"));
-  EXPECT_THAT(other.Release(id_), FailsWith(kNotFound, "buffer_id must name one of this session's"));
+  EXPECT_THAT(
+      other.Ids(other.Top1(id_, 0, 1, 2)),
+      FailsWith(kNotFound, "gating_output.buffer_id must name one of this session's buffers"));
+  EXPECT_THAT(other.Release(id_),
+              FailsWith(kNotFound, "buffer_id must name one of this session's"));
   EXPECT_OK(other.Release(its_own));
   EXPECT_TRUE(other.HangUp(absl::Seconds(20)));
 }
@@ -111,9 +116,11 @@ TEST_F(Buffers, NeedALiveTokenOnAUnixSocket) {
   EXPECT_THAT(RawClient(server_.tcp_address).Ids(request),
               FailsWith(kPermissionDenied, "call.session_token must come over a Unix socket"));
   request.mutable_call()->set_session_token(std::string(32, '0'));
-  EXPECT_THAT(client_.Ids(request), FailsWith(kUnauthenticated, "call.session_token must be the token"));
+  EXPECT_THAT(client_.Ids(request),
+              FailsWith(kUnauthenticated, "call.session_token must be the token"));
   request.clear_call();
-  EXPECT_THAT(client_.Ids(request), FailsWith(kUnauthenticated, "call.session_token must be given"));
+  EXPECT_THAT(client_.Ids(request),
+              FailsWith(kUnauthenticated, "call.session_token must be given"));
 }
 
 TEST_F(Buffers, ReleaseWaitsForCallsInFlightAndThenUnmaps) {
@@ -125,7 +132,8 @@ TEST_F(Buffers, ReleaseWaitsForCallsInFlightAndThenUnmaps) {
     auto calls = std::async(std::launch::async, [&] {
       absl::StatusOr<Values> ids = client_.Ids(client_.Top1(id, 0, kRows, 256));
       answered.set_value();
-      for (; ids.ok(); ids = client_.Ids(client_.Top1(id, 0, kRows, 256))) EXPECT_EQ(*ids, Values(kRows, 0));
+      for (; ids.ok(); ids = client_.Ids(client_.Top1(id, 0, kRows, 256)))
+        EXPECT_EQ(*ids, Values(kRows, 0));
       return ids.status();
     });
     answered.get_future().wait();
@@ -165,14 +173,18 @@ TEST_F(Buffers, ValuesThatChangeDuringACallGiveOnlyValidOutputs) {
 }
 
 TEST_F(Buffers, ASessionHasLimits) {
-  EXPECT_THAT(client_.Register(block_.descriptor, proto::kMaxBufferBytes),
-              FailsWith(kResourceExhausted, "a session's buffers must have at most 68719476736 bytes"));
+  EXPECT_THAT(
+      client_.Register(block_.descriptor, proto::kMaxBufferBytes),
+      FailsWith(kResourceExhausted, "a session's buffers must have at most 68719476736 bytes"));
   uint64_t last = 0;
-  for (uint64_t count = 1; count < proto::kMaxBuffers; ++count) last = OrDie(client_.Register(block_.descriptor, 8));
-  EXPECT_THAT(client_.Register(block_.descriptor, 8), FailsWith(kResourceExhausted, "at most 1024 buffers"));
+  for (uint64_t count = 1; count < proto::kMaxBuffers; ++count)
+    last = OrDie(client_.Register(block_.descriptor, 8));
+  EXPECT_THAT(client_.Register(block_.descriptor, 8),
+              FailsWith(kResourceExhausted, "at most 1024 buffers"));
   EXPECT_OK(client_.Release(last));
   EXPECT_OK(client_.Register(block_.descriptor, 8));
-  for (uint64_t count = 0; count < proto::kMaxPendingDescriptors; ++count) EXPECT_OK(client_.SendDescriptor(block_.descriptor));
+  for (uint64_t count = 0; count < proto::kMaxPendingDescriptors; ++count)
+    EXPECT_OK(client_.SendDescriptor(block_.descriptor));
   EXPECT_THAT(client_.SendDescriptor(block_.descriptor), FailsWith(kResourceExhausted, "no room"));
 }
 

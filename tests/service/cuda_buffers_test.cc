@@ -46,13 +46,19 @@ TEST(CudaBuffers, BadHandlesAreRefusedAndTheServerGoesOn) {
   RawClient client(server.unix_address);
   const std::string uuid = client.UuidOnServer(kGpu);
   const std::string handle = HandleOf(memory);
-  EXPECT_THAT(client.RegisterIpc(handle, 2 * kBytes, uuid), IsInvalid("size_bytes must be at most the size of the allocation"));
-  EXPECT_THAT(client.RegisterIpc("short", kBytes, uuid), IsInvalid("cuda_ipc_handle must have 64 bytes, got 5"));
-  EXPECT_THAT(client.RegisterIpc(std::string(64, '\0'), kBytes, uuid), IsInvalid("cuda_ipc_handle must name live memory"));
-  EXPECT_THAT(client.RegisterIpc(handle, kBytes, "CPU-0"), IsInvalid("device_uuid must name a GPU"));
-  EXPECT_THAT(client.RegisterIpc(handle, kBytes, "GPU-0"), FailsWith(absl::StatusCode::kNotFound, "device_uuid must be one of"));
+  EXPECT_THAT(client.RegisterIpc(handle, 2 * kBytes, uuid),
+              IsInvalid("size_bytes must be at most the size of the allocation"));
+  EXPECT_THAT(client.RegisterIpc("short", kBytes, uuid),
+              IsInvalid("cuda_ipc_handle must have 64 bytes, got 5"));
+  EXPECT_THAT(client.RegisterIpc(std::string(64, '\0'), kBytes, uuid),
+              IsInvalid("cuda_ipc_handle must name live memory"));
+  EXPECT_THAT(client.RegisterIpc(handle, kBytes, "CPU-0"),
+              IsInvalid("device_uuid must name a GPU"));
+  EXPECT_THAT(client.RegisterIpc(handle, kBytes, "GPU-0"),
+              FailsWith(absl::StatusCode::kNotFound, "device_uuid must be one of"));
   EXPECT_THAT(client.Register(vmm.descriptor, 2 * kBytes, uuid), IsInvalid("size_bytes"));
-  EXPECT_THAT(client.Register(OrDie(memory::CreateHost(kBytes)).descriptor, kBytes, uuid), IsInvalid("descriptor_id"));
+  EXPECT_THAT(client.Register(OrDie(memory::CreateHost(kBytes)).descriptor, kBytes, uuid),
+              IsInvalid("descriptor_id"));
   EXPECT_OK(client.Register(vmm.descriptor, kBytes, uuid));
   const uint64_t id = OrDie(client.RegisterIpc(handle, kBytes, uuid));
   EXPECT_EQ(OrDie(client.Ids(client.Top1(id, 512, 1, 2))), Values{1});
@@ -65,9 +71,11 @@ TEST(CudaBuffers, AnEmbeddedServerRefusesItsOwnHandlesSoTheClientStages) {
   const auto server = OrDie(Server::Start({{address}, {"cuda:0"}}));
   const Tensor logits = OrDie(kernels::Clone(RowOf({0, 1}), kGpu, nullptr));
   RawClient client(address);
-  EXPECT_THAT(client.RegisterIpc(HandleOf(logits), 8, client.UuidOnServer(kGpu)), IsInvalid("of another process"));
+  EXPECT_THAT(client.RegisterIpc(HandleOf(logits), 8, client.UuidOnServer(kGpu)),
+              IsInvalid("of another process"));
   const TopkSoftmax op = {.gating_output = logits, .topk = 1};
-  for (const Tensor& ids : {OrDie(OrDie(Router::Connect(address)).Run(op)).ids, OrDie(server->Run(op)).ids}) {
+  for (const Tensor& ids :
+       {OrDie(OrDie(Router::Connect(address)).Run(op)).ids, OrDie(server->Run(op)).ids}) {
     EXPECT_EQ(ids.device, kGpu);
     EXPECT_EQ(ValuesOf(OrDie(kernels::Clone(ids, Device::Cpu(), nullptr))), Values{1});
   }

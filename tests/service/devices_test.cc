@@ -21,9 +21,12 @@ TEST(Devices, ACallRunsOnTheDeviceThatItNamesOrElseOnTheFirst) {
   const auto listed = OrDie(client.Call(&Stub::ListDevices, v1::ListDevicesRequest()));
   ASSERT_EQ(listed.devices_size(), 2);
   EXPECT_EQ(listed.devices(0).name(), "cpu:1");
-  for (const v1::Device& device : listed.devices()) EXPECT_EQ(OrDie(RanOn(client, device.uuid())), device.uuid());
+  for (const v1::Device& device : listed.devices())
+    EXPECT_EQ(OrDie(RanOn(client, device.uuid())), device.uuid());
   EXPECT_EQ(OrDie(RanOn(client, "")), "CPU-1");
-  const auto unknown = FailsWith(kNotFound, R"(call.device_uuid must be one of the server's devices (CPU-1, CPU-0), got "GPU-\n")");
+  const auto unknown = FailsWith(
+      kNotFound,
+      R"(call.device_uuid must be one of the server's devices (CPU-1, CPU-0), got "GPU-\n")");
   EXPECT_THAT(RanOn(client, "GPU-\n"), unknown);
   const Router router = OrDie(Router::Connect(server.unix_address, {.device_uuid = "GPU-\n"}));
   EXPECT_THAT(router.Run(TopkSoftmax{.gating_output = RowOf({0}), .topk = 1}), unknown);
@@ -46,17 +49,22 @@ TEST(Devices, AnEmbeddedServerTakesDirectCallsAndRpcs) {
 // Runs on each of this process's GPUs through a server that knows them by other numbers.
 void ExpectGpusMatchedByUuid(int gpus) {
   std::string visible;
-  for (int gpu = gpus - 1; gpu >= 0; --gpu) absl::StrAppend(&visible, OrDie(kernels::GpuUuid(Device::Cuda(gpu))), gpu > 0 ? "," : "");
-  const ServerProcess server(gpus == 1 ? "cpu,cuda:0" : "cuda:0,cuda:1", "", {"CUDA_VISIBLE_DEVICES=" + visible});
+  for (int gpu = gpus - 1; gpu >= 0; --gpu)
+    absl::StrAppend(&visible, OrDie(kernels::GpuUuid(Device::Cuda(gpu))), gpu > 0 ? "," : "");
+  const ServerProcess server(gpus == 1 ? "cpu,cuda:0" : "cuda:0,cuda:1", "",
+                             {"CUDA_VISIBLE_DEVICES=" + visible});
   RawClient client(server.unix_address);
   for (int ordinal = 0; ordinal < gpus; ++ordinal) {
     const Device gpu = Device::Cuda(ordinal);
     const std::string uuid = OrDie(kernels::GpuUuid(gpu));
     EXPECT_EQ(OrDie(RanOn(client, uuid)), uuid);
     const memory::Shareable block = OrDie(memory::CreateVmm(8, gpu));
-    ASSERT_OK(kernels::Copy(RowOf({0, 1}), Tensor::Matrix(DType::kFloat32, 1, 2, block.region.data.get(), gpu), nullptr));
+    ASSERT_OK(kernels::Copy(RowOf({0, 1}),
+                            Tensor::Matrix(DType::kFloat32, 1, 2, block.region.data.get(), gpu),
+                            nullptr));
     ASSERT_OK(kernels::Synchronize(gpu, nullptr));
-    const auto request = client.Top1(OrDie(client.Register(block.descriptor, block.region.size, uuid)), 0, 1, 2);
+    const auto request =
+        client.Top1(OrDie(client.Register(block.descriptor, block.region.size, uuid)), 0, 1, 2);
     EXPECT_EQ(OrDie(client.Call(&Stub::TopkSoftmax, request)).device_uuid(), uuid);
     EXPECT_EQ(OrDie(client.Ids(request)), Values{1});
   }
@@ -70,8 +78,12 @@ TEST(Devices, ACallRunsOnTheGpuThatHoldsItsTensors) {
 TEST(Devices, TwoGpusAreMatchedByUuidRatherThanByNumber) {
   SKIP_WITHOUT_GPUS(2);
   ExpectGpusMatchedByUuid(2);
-  EXPECT_THAT(Router::Local().Run(TopkSoftmax{OrDie(kernels::Clone(RowOf({0}), kGpu, nullptr)),
-                                              OrDie(kernels::Clone(VectorOf({0}), Device::Cuda(1), nullptr)), {}, {}, 1}),
+  EXPECT_THAT(Router::Local().Run(
+                  TopkSoftmax{OrDie(kernels::Clone(RowOf({0}), kGpu, nullptr)),
+                              OrDie(kernels::Clone(VectorOf({0}), Device::Cuda(1), nullptr)),
+                              {},
+                              {},
+                              1}),
               IsInvalid("bias must be on the same GPU as gating_output (cuda:0), got cuda:1"));
 }
 

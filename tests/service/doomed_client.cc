@@ -13,7 +13,8 @@ namespace moeroute::test {
 
 void BeDoomedClient(const std::string& address, const std::string& memory) {
   const Router router = OrDie(Router::Connect(address));
-  Tensor logits = Tensor::Matrix(DType::kFloat32, 65536, 256, nullptr, memory == "host" ? Device::Cpu() : kGpu);
+  Tensor logits =
+      Tensor::Matrix(DType::kFloat32, 65536, 256, nullptr, memory == "host" ? Device::Cpu() : kGpu);
   if (memory != "none") {
     logits = OrDie(memory == "ipc" ? kernels::Allocate(logits, kGpu) : AllocateShared(logits));
     logits.shape[0] = 4;

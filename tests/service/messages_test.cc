@@ -24,20 +24,29 @@ class Messages : public testing::Test {
   RawClient client_{server_.unix_address};
 };
 
-#define EXPECT_REFUSED(change, message) \
-  EXPECT_THAT(Changed([]([[maybe_unused]] Request& request, [[maybe_unused]] v1::Tensor& logits) { change; }), IsInvalid(message))
+#define EXPECT_REFUSED(change, message)                                                            \
+  EXPECT_THAT(Changed([]([[maybe_unused]] Request& request, [[maybe_unused]] v1::Tensor& logits) { \
+                change;                                                                            \
+              }),                                                                                  \
+              IsInvalid(message))
 
 TEST_F(Messages, MalformedTensorsAreRefusedByName) {
   EXPECT_REFUSED(request.clear_gating_output(), "gating_output must be a matrix");
-  EXPECT_REFUSED(logits.clear_dtype(), "gating_output.dtype must be an enumerator between 1 and 8, got 0");
-  EXPECT_REFUSED(request.set_ids_dtype(static_cast<v1::DType>(77)), "ids_dtype must be an enumerator between 1 and 8, got 77");
+  EXPECT_REFUSED(logits.clear_dtype(),
+                 "gating_output.dtype must be an enumerator between 1 and 8, got 0");
+  EXPECT_REFUSED(request.set_ids_dtype(static_cast<v1::DType>(77)),
+                 "ids_dtype must be an enumerator between 1 and 8, got 77");
   EXPECT_REFUSED(logits.add_shape(1), "gating_output must have 1 or 2 dimensions, got 3");
   EXPECT_REFUSED(logits.set_shape(0, -1), "gating_output must have dimensions between 0 and");
-  EXPECT_REFUSED(logits.set_shape(0, int64_t{1} << 62), "gating_output must have dimensions between 0 and");
-  EXPECT_REFUSED(logits.set_shape(0, 2), "gating_output.data must have 16 bytes for float32 [2, 2], got 8");
+  EXPECT_REFUSED(logits.set_shape(0, int64_t{1} << 62),
+                 "gating_output must have dimensions between 0 and");
+  EXPECT_REFUSED(logits.set_shape(0, 2),
+                 "gating_output.data must have 16 bytes for float32 [2, 2], got 8");
   EXPECT_REFUSED(logits.set_buffer_id(1), "gating_output must have data or a buffer_id, got both");
-  EXPECT_REFUSED(logits.set_offset_bytes(4), "gating_output.offset_bytes must be 0 without a buffer_id, got 4");
-  EXPECT_REFUSED(*request.mutable_out()->mutable_weights() = logits, "out.weights.data must be empty");
+  EXPECT_REFUSED(logits.set_offset_bytes(4),
+                 "gating_output.offset_bytes must be 0 without a buffer_id, got 4");
+  EXPECT_REFUSED(*request.mutable_out()->mutable_weights() = logits,
+                 "out.weights.data must be empty");
   EXPECT_REFUSED(request.set_topk(3), "topk must be between 1 and the expert count (2), got 3");
 }
 
@@ -93,9 +102,12 @@ TEST_F(Messages, TooLargeAnAnswerOrRequestIsRefused) {
   balanced.set_num_experts(64);
   balanced.set_topk(64);
   balanced.set_ep_size(1);
-  EXPECT_THAT(client_.Call(&Stub::Balanced, balanced),
-              FailsWith(kResourceExhausted, "out.weights must keep a message's inline tensors within"));
-  EXPECT_THAT(Changed([](Request&, v1::Tensor& logits) { logits.mutable_data()->resize(proto::kMaxMessageBytes); }),
+  EXPECT_THAT(
+      client_.Call(&Stub::Balanced, balanced),
+      FailsWith(kResourceExhausted, "out.weights must keep a message's inline tensors within"));
+  EXPECT_THAT(Changed([](Request&, v1::Tensor& logits) {
+                logits.mutable_data()->resize(proto::kMaxMessageBytes);
+              }),
               FailsWith(kResourceExhausted, "larger than max"));
 }
 

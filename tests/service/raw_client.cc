@@ -9,7 +9,8 @@ RawClient::RawClient(const std::string& address)
   CHECK_OK(Open());
 }
 
-absl::StatusOr<uint64_t> RawClient::Register(v1::RegisterBufferRequest request, uint64_t size, const std::string& uuid) {
+absl::StatusOr<uint64_t> RawClient::Register(v1::RegisterBufferRequest request, uint64_t size,
+                                             const std::string& uuid) {
   request.set_session_token(token());
   request.set_size_bytes(size);
   request.set_device_uuid(uuid);
@@ -17,14 +18,16 @@ absl::StatusOr<uint64_t> RawClient::Register(v1::RegisterBufferRequest request, 
   return response.buffer_id();
 }
 
-absl::StatusOr<uint64_t> RawClient::Register(const memory::Descriptor& descriptor, uint64_t size, const std::string& uuid) {
+absl::StatusOr<uint64_t> RawClient::Register(const memory::Descriptor& descriptor, uint64_t size,
+                                             const std::string& uuid) {
   ASSIGN_OR_RETURN(const uint64_t descriptor_id, SendDescriptor(descriptor));
   v1::RegisterBufferRequest request;
   request.set_descriptor_id(descriptor_id);
   return Register(request, size, uuid);
 }
 
-absl::StatusOr<uint64_t> RawClient::RegisterIpc(const std::string& handle, uint64_t size, const std::string& uuid) {
+absl::StatusOr<uint64_t> RawClient::RegisterIpc(const std::string& handle, uint64_t size,
+                                                const std::string& uuid) {
   v1::RegisterBufferRequest request;
   request.set_cuda_ipc_handle(handle);
   return Register(request, size, uuid);
@@ -37,7 +40,8 @@ absl::Status RawClient::Release(uint64_t buffer_id) {
   return CallAsIs(&Stub::ReleaseBuffer, request).status();
 }
 
-v1::TopkSoftmaxRequest RawClient::Top1(uint64_t buffer_id, uint64_t offset, int64_t rows, int64_t experts) {
+v1::TopkSoftmaxRequest RawClient::Top1(uint64_t buffer_id, uint64_t offset, int64_t rows,
+                                       int64_t experts) {
   v1::TopkSoftmaxRequest request;
   request.mutable_call()->set_session_token(token());
   request.set_topk(1);

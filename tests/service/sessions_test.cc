@@ -18,7 +18,8 @@ using enum absl::StatusCode;
 
 TopkSoftmax Top1() { return {.gating_output = RowOf({0, 1}), .topk = 1}; }
 
-void KillAClient(const ServerProcess& server, const std::string& memory, const std::function<void()>& while_alive) {
+void KillAClient(const ServerProcess& server, const std::string& memory,
+                 const std::function<void()>& while_alive) {
   Process client({"/proc/self/exe", std::string(kDoomedClientFlag), server.unix_address, memory});
   client.AwaitLine("ready");
   while_alive();
@@ -36,7 +37,8 @@ TEST(Sessions, DeadClientsLeaveNothingBehindAndDisturbNobody) {
   });
   for (int round = 0; round < 100; ++round) {
     const bool shares = round % 4 != 0;
-    KillAClient(server, shares ? "host" : "none", [&] { EXPECT_GE(server.MappedMemfds(), shares); });
+    KillAClient(server, shares ? "host" : "none",
+                [&] { EXPECT_GE(server.MappedMemfds(), shares); });
   }
   EXPECT_TRUE(Eventually([&] { return server.MappedMemfds() == 0; }));
   EXPECT_TRUE(Eventually([&] { return server.OpenDescriptors() <= descriptors; }));
@@ -62,7 +64,8 @@ TEST(Sessions, ADeadClientsGpuMemoryIsFreed) {
 TEST(Sessions, AClientFreesMemoryOnlyAfterTheServerHasUnmappedIt) {
   const ServerProcess server("cpu");
   const Router router = OrDie(Router::Connect(server.unix_address));
-  ASSERT_OK(router.Run(TopkSoftmax{.gating_output = OrDie(AllocateShared(RowOf({0, 1}))), .topk = 1}));
+  ASSERT_OK(
+      router.Run(TopkSoftmax{.gating_output = OrDie(AllocateShared(RowOf({0, 1}))), .topk = 1}));
   EXPECT_GT(server.MappedMemfds(), 0);
   router.Close();
   EXPECT_EQ(server.MappedMemfds(), 0);
@@ -99,7 +102,8 @@ TEST(Sessions, RoutersAndPlansGoOnAfterTheServerRestarts) {
   EXPECT_THAT(Router::Connect(address), FailsWith(kUnavailable, "server at " + address));
   ServerProcess first("cpu", address);
   const Router router = OrDie(Router::Connect(address));
-  const auto plan = OrDie(router.MakePlan(TopkSoftmax{.gating_output = RowOf({0, 0, 0}), .bias = VectorOf({0, 1, 0}), .topk = 1}));
+  const auto plan = OrDie(router.MakePlan(
+      TopkSoftmax{.gating_output = RowOf({0, 0, 0}), .bias = VectorOf({0, 1, 0}), .topk = 1}));
   ASSERT_OK(plan.Update({.bias = VectorOf({0, 0, 1})}));
   first.Stop(SIGKILL);
   EXPECT_THAT(router.Run(Top1()), FailsWith(kUnavailable, "server at " + address));
@@ -144,7 +148,8 @@ TEST(Sessions, ThreadsShareOneRouter) {
       Values row(8);
       row[best] = 1;
       for (int call = 0; call < 100; ++call) {
-        EXPECT_EQ(At(OrDie(router.Run(TopkSoftmax{.gating_output = RowOf(row), .topk = 1})).ids, 0), best);
+        EXPECT_EQ(At(OrDie(router.Run(TopkSoftmax{.gating_output = RowOf(row), .topk = 1})).ids, 0),
+                  best);
       }
     });
   }

@@ -11,7 +11,8 @@ std::span<const Model> Models() {
   using enum ScoringFunc;
   const auto flat = [](int64_t experts, int64_t topk, ScoringFunc scoring, bool renormalize,
                        double scale = 1, bool on_logits = false) {
-    return RouterConfig{experts, topk, 1, 1, scoring, GroupScore::kAuto, renormalize, scale, on_logits};
+    return RouterConfig{experts,           topk,        1,     1,        scoring,
+                        GroupScore::kAuto, renormalize, scale, on_logits};
   };
   static const auto& models = *new std::vector<Model>{
       {"DeepSeek-V3", {256, 8, 8, 4, kSigmoid, GroupScore::kTop2Sum, true, 2.5}, true},
@@ -86,7 +87,8 @@ std::string FirstDifference(Operator a, Operator b) {
   for (const kernels::Field& field : kernels::FieldsOf(a)) {
     if (field.role != kernels::Role::kOutput) continue;
     const Tensor mine = OrDie(kernels::Clone(field.tensor(), Device::Cpu(), nullptr));
-    const Tensor other = OrDie(kernels::Clone(others.Find(field.name)->tensor(), Device::Cpu(), nullptr));
+    const Tensor other =
+        OrDie(kernels::Clone(others.Find(field.name)->tensor(), Device::Cpu(), nullptr));
     if (mine.ToString() != other.ToString() ||
         (mine.size() > 0 && std::memcmp(mine.data, other.data, mine.span_bytes()) != 0)) {
       return std::string(field.name);

@@ -6,8 +6,8 @@
 
 #include "kernels/cuda/runtime.h"
 
-#define SKIP_WITHOUT_GPUS(count)                  \
-  if (::moeroute::kernels::GpuCount() < (count))  \
+#define SKIP_WITHOUT_GPUS(count)                                          \
+  if (::moeroute::kernels::GpuCount() < (count))                          \
   GTEST_SKIP() << "needs " << (count) << " GPU(s), and this machine has " \
                << ::moeroute::kernels::GpuCount()
 

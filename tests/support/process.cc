@@ -26,7 +26,9 @@ std::string ServerProgram() {
   return fs::read_symlink("/proc/self/exe").replace_filename("moeroute-server");
 }
 
-fs::path Proc(pid_t pid, const char* file) { return fs::path("/proc") / std::to_string(pid) / file; }
+fs::path Proc(pid_t pid, const char* file) {
+  return fs::path("/proc") / std::to_string(pid) / file;
+}
 
 std::vector<std::string> Words(const fs::path& path) {
   std::ifstream file(path);
@@ -66,7 +68,8 @@ Process::~Process() {
 
 std::string Process::AwaitLine(const std::string& marker) {
   std::string seen;
-  for (std::array<char, 1024> line = {}; std::fgets(line.data(), line.size(), output_) != nullptr;) {
+  for (std::array<char, 1024> line = {};
+       std::fgets(line.data(), line.size(), output_) != nullptr;) {
     seen += line.data();
     const size_t at = seen.find(marker);
     if (at == std::string::npos) continue;
@@ -95,9 +98,9 @@ int Process::OpenDescriptors() const {
 }
 
 int Process::MappedMemfds() const {
-  return static_cast<int>(std::ranges::count_if(Words(Proc(pid_, "maps")), [](const std::string& word) {
-    return absl::StrContains(word, "memfd:moeroute");
-  }));
+  return static_cast<int>(std::ranges::count_if(
+      Words(Proc(pid_, "maps")),
+      [](const std::string& word) { return absl::StrContains(word, "memfd:moeroute"); }));
 }
 
 double Process::ResidentMebibytes() const {
@@ -106,7 +109,8 @@ double Process::ResidentMebibytes() const {
 
 double Process::CpuSeconds() const {
   const std::vector<std::string> stat = Words(Proc(pid_, "stat"));
-  return (std::stod(stat.at(13)) + std::stod(stat.at(14))) / static_cast<double>(sysconf(_SC_CLK_TCK));
+  return (std::stod(stat.at(13)) + std::stod(stat.at(14))) /
+         static_cast<double>(sysconf(_SC_CLK_TCK));
 }
 
 TemporaryFolder::TemporaryFolder() { PCHECK(mkdtemp(path_.data()) != nullptr); }
@@ -116,9 +120,12 @@ TemporaryFolder::~TemporaryFolder() {
   fs::remove_all(path_, ignored);
 }
 
-ServerProcess::ServerProcess(const std::string& devices, const std::string& socket, std::vector<std::string> settings)
-    : Process({ServerProgram(), "--devices=" + devices,
-               "--listen=" + (socket.empty() ? "unix:" + path() + "/s.sock" : socket) + ",127.0.0.1:0"}, std::move(settings)),
+ServerProcess::ServerProcess(const std::string& devices, const std::string& socket,
+                             std::vector<std::string> settings)
+    : Process(
+          {ServerProgram(), "--devices=" + devices,
+           "--listen=" + (socket.empty() ? "unix:" + path() + "/s.sock" : socket) + ",127.0.0.1:0"},
+          std::move(settings)),
       unix_address(AwaitLine("listening on ")),
       tcp_address(AwaitLine("listening on ")) {}
 

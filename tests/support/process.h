@@ -53,7 +53,8 @@ class TemporaryFolder {
 class ServerProcess : private TemporaryFolder, public Process {
  public:
   // With `socket`, it listens there rather than in a new folder.
-  explicit ServerProcess(const std::string& devices, const std::string& socket = "", std::vector<std::string> settings = {});
+  explicit ServerProcess(const std::string& devices, const std::string& socket = "",
+                         std::vector<std::string> settings = {});
 
   const std::string unix_address;
   const std::string tcp_address;

@@ -1,0 +1,34 @@
+#!/usr/bin/env bash
+# Checks formatting, lint and types; with --fix, reformats first. Called by ./run lint.
+set -euo pipefail
+export PATH="$1/bin:$PATH"
+cd "$(dirname "$0")/.."
+
+# Runs a command on the checkout's files that match any of some patterns.
+on() {
+  local patterns
+  read -ra patterns <<<"$1"
+  git ls-files -z --cached --others --exclude-standard "${patterns[@]}" | xargs -0 "${@:2}"
+}
+cpp='*.cc *.h *.cu *.cuh'
+starlark='*BUILD *.bzl WORKSPACE'
+
+if [ "${2:-}" = --fix ]; then
+  on "$cpp" clang-format -i
+  on "$starlark" buildifier -lint=fix
+  ruff format --quiet
+  ruff check --quiet --fix
+fi
+on "$cpp" clang-format --dry-run --Werror
+on "$starlark" buildifier -mode=check -lint=warn -warnings=-function-docstring,-function-docstring-args,-function-docstring-return
+on 'run .ci/run *.sh' shellcheck --external-sources
+ruff format --check --quiet
+ruff check --quiet
+mypy
+
+# clang-tidy needs the generated headers. It cannot parse nvcc's commands, so .cu files are left out.
+build //proto:all
+bazel aquery --ui_event_filters=-info --noshow_progress --output=jsonproto 'mnemonic(CppCompile, //...)' |
+  python bazel/compdb.py "$(bazel info execution_root)" "$(bazel info output_base)" >compile_commands.json
+on '*.cc' -P "$(nproc)" -n 1 clang-tidy -p . --quiet
+echo "Lint is clean."
