@@ -3,7 +3,7 @@ load("@rules_cc//cc:defs.bzl", "cc_library")
 cc_library(
     name = "launch",
     hdrs = ["gpu.h"],
-    textual_hdrs = ["launch.cuh"],
+    textual_hdrs = glob(["*.cuh"]),
     visibility = ["//kernels:__subpackages__"],
     deps = ["@conda//:cudart"],
 )

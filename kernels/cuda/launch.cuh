@@ -1,7 +1,5 @@
 #pragma once
 
-#include <cooperative_groups.h>
-
 #include <cstdint>
 
 #include "kernels/cuda/gpu.h"
@@ -50,44 +48,13 @@ cudaError_t LoadKernels(const GpuInfo& gpu, Kernels... kernels) {
   return cudaSuccess;
 }
 
-// Waits until everything earlier in the stream has finished and is visible, and lets the next
-// kernel get ready meanwhile. That one makes the same wait, or else was launched to start after us.
-__device__ __forceinline__ void AwaitEarlierKernels() {
+// Waits until everything earlier in the stream has finished and is visible. Then, not sooner, it
+// may let the next kernel's blocks take their places; they make the same wait. A kernel that leaves
+// them no room must not: they would crowd onto the first multiprocessors to come free.
+__device__ __forceinline__ void AwaitEarlierKernels(bool leaves_room = true) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  // Not sooner: blocks of several waiting kernels would pile up unevenly on the multiprocessors.
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
-// Barriers over a grid that is one cluster. Without clusters such a grid is one block.
-//
-// Every block says that it has started, and waits for the others before it touches their memory.
-__device__ __forceinline__ void AnnounceStart() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.arrive.relaxed.aligned;");
-#endif
-}
-
-__device__ __forceinline__ void AwaitStarts() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
-#endif
-}
-
-__device__ __forceinline__ void SyncCluster() {
-#if __CUDA_ARCH__ >= 900
-  cooperative_groups::cluster_group::sync();
-#endif
-}
-
-// The same shared memory in another block of the cluster.
-template <class T>
-__device__ __forceinline__ T* InBlock(int block, T* mine) {
-#if __CUDA_ARCH__ >= 900
-  return cooperative_groups::cluster_group::map_shared_rank(mine, block);
-#else
-  return mine;
+  if (leaves_room) asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

@@ -9,24 +9,43 @@
 
 namespace moeroute::kernels {
 
+// With kPlain, tells the compiler that IsPlainAlignment() holds.
+template <bool kPlain>
+__device__ __forceinline__ GroupArgs Assuming(GroupArgs args) {
+  if constexpr (kPlain) {
+    ForAssumptions(args, [](auto& field, auto value) { field = value; });
+    __builtin_assume(args.total != nullptr);
+  }
+  return args;
+}
+
+inline constexpr int kLaneTableBits = 8;
+inline constexpr int kLaneTableSize = 1 << kLaneTableBits;
+
 // The sizes of a block's tables.
 struct Tiling {
   Tiling(int tile_routes, int warps, int buckets)
-      : tile_routes(tile_routes),
-        pitch(CeilDiv(buckets + 1, 8) * 8),
-        warp_routes(CeilDiv(std::max(tile_routes, 1),
-                            std::min(warps, kWarpCountBytes / (2 * pitch)) * kWarpSize) *
-                    kWarpSize),
-        ranking_warps(CeilDiv(tile_routes, warp_routes)) {}
+      : tile_routes(tile_routes), pitch(CeilDiv(buckets + 1, 8) * 8) {
+    const int most_words = kWarpCountBytes / (4 * pitch);
+    warp_routes =
+        CeilDiv(std::max(tile_routes, 1), std::min(warps, 2 * most_words) * kWarpSize) * kWarpSize;
+    count_words = CeilDiv(tile_routes, 2 * warp_routes);
+    count_stride = std::min(count_words | 1, most_words);
+  }
 
   int SharedBytes() const {
-    return AlignShared(4 * kWarpSize + pitch * (8 + 2 * ranking_warps) + 8 * tile_routes);
+    return AlignShared(4 * (kWarpSize + 2 * pitch + ClearedWords() + 2 * tile_routes));
+  }
+  // The counts by warp, and each ranking warp's table of lanes.
+  constexpr int ClearedWords() const {
+    return pitch * count_stride + 2 * count_words * kLaneTableSize;
   }
 
   int32_t tile_routes;
-  int32_t pitch;  // Of every table: room for the buckets of each stage, and one more.
-  int32_t warp_routes;
-  int32_t ranking_warps;
+  int32_t pitch;         // Room for the buckets of each stage, and one more.
+  int32_t warp_routes;   // That a warp ranks.
+  int32_t count_words;   // A bucket's counts by warp, two to a word.
+  int32_t count_stride;  // Odd if there is room, so that buckets fall in different banks.
 };
 
 // How many warps a block needs to give each route and each bucket a thread, within the limits.
@@ -59,19 +78,19 @@ class BlockGrouper {
         warp_sums_(reinterpret_cast<int32_t*>(shared)),
         starts_(warp_sums_ + kWarpSize),
         map_(starts_ + tiling.pitch),
-        warp_counts_(reinterpret_cast<uint16_t*>(map_ + tiling.pitch)),
-        ids_(reinterpret_cast<int32_t*>(warp_counts_ + tiling.ranking_warps * tiling.pitch)),
+        warp_counts_(reinterpret_cast<uint32_t*>(map_ + tiling.pitch)),
+        lanes_(warp_counts_ + tiling.pitch * tiling.count_stride + warp_ * kLaneTableSize),
+        ids_(map_ + tiling.pitch + tiling.ClearedWords()),
         tickets_(ids_ + tiling.tile_routes) {}
 
   // The tile's ids, as NarrowId() gives them.
   __device__ int32_t* ids() const { return ids_; }
 
-  // Comes before Rank(). Each warp clears its own counts.
+  // Comes before Rank().
   __device__ __forceinline__ void Clear() const {
-    if (warp_ >= tiling_.ranking_warps) return;
 #pragma unroll 1
-    for (int i = Lane(); i < tiling_.pitch / 8; i += kWarpSize)
-      reinterpret_cast<int4*>(MyCounts())[i] = {};
+    for (int i = threadIdx.x; i < tiling_.ClearedWords() / 4; i += blockDim.x)
+      reinterpret_cast<int4*>(warp_counts_)[i] = {};
   }
 
   __device__ __forceinline__ void LoadMap(const GroupArgs& args) const {
@@ -118,13 +137,13 @@ class BlockGrouper {
 #pragma unroll 1
     for (int first = warp_ * tiling_.warp_routes; first < WarpEnd(); first += kWarpSize) {
       const int i = first + Lane();
-      const int32_t bucket = i < routes_ ? BucketOf(args, map_, ids_, i) : -1;
-      uint16_t& count = MyCounts()[max(bucket, 0)];
+      const int32_t found = BucketOf(args, map_, ids_, min(i, routes_ - 1));
+      const int32_t bucket = i < routes_ ? found : -1;
+      uint16_t& count = MyCount(bucket);
       const int earlier = count;
       const uint32_t peers = LanesWithSame(bucket, args.buckets);
       const int rank = earlier + __popc(peers & LowerLanes());
-      __syncwarp();
-      if (bucket >= 0 && peers >> Lane() == 1) count = rank + 1;
+      if (peers >> Lane() == 1) count = rank + 1;
       if (i < routes_) tickets_[i] = TicketOf(bucket, rank);
       __syncwarp();
     }
@@ -133,22 +152,17 @@ class BlockGrouper {
 
   // Turns a bucket's count in each warp into its count in earlier warps. Returns the tile's count.
   __device__ __forceinline__ int32_t SumOverWarps(int bucket) const {
-    constexpr int kAtOnce = 4;
-    int32_t sum = 0;
-    uint16_t* column = warp_counts_ + bucket;
-#pragma unroll 1
-    for (int left = tiling_.ranking_warps; left > 0;
-         left -= kAtOnce, column += kAtOnce * tiling_.pitch) {
-      int32_t counts[kAtOnce];
+    uint32_t* words = warp_counts_ + bucket * tiling_.count_stride;
+    uint32_t pairs[kMaxGroupWarps / 2];
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) counts[i] = i < left ? column[i * tiling_.pitch] : 0;
+    for (int i = 0; i < kMaxGroupWarps / 2; ++i) pairs[i] = i < tiling_.count_words ? words[i] : 0;
+    uint32_t sums = 0;  // In the low half, of the even warps so far; in the high half, of the odd.
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        if (i < left) column[i * tiling_.pitch] = static_cast<uint16_t>(sum);
-        sum += counts[i];
-      }
+    for (int i = 0; i < kMaxGroupWarps / 2; ++i) {
+      if (i < tiling_.count_words) words[i] = (sums * 0x10001 >> 16) * 0x10001 + (pairs[i] << 16);
+      sums += pairs[i];
     }
-    return sum;
+    return static_cast<int32_t>(sums * 0x10001 >> 16);
   }
 
   // Calls body(route, ticket) with ranks that count through the tile. Comes after SumOverWarps()
@@ -158,7 +172,7 @@ class BlockGrouper {
 #pragma unroll 1
     for (int i = warp_ * tiling_.warp_routes + Lane(); i < WarpEnd(); i += kWarpSize) {
       const int32_t ticket = tickets_[i];
-      body(first_route_ + i, ticket + MyCounts()[max(BucketOn(ticket), 0)]);
+      body(first_route_ + i, ticket + MyCount(BucketOn(ticket)));
     }
   }
 
@@ -215,27 +229,27 @@ class BlockGrouper {
   }
 
  private:
-  __device__ uint16_t* MyCounts() const { return warp_counts_ + warp_ * tiling_.pitch; }
+  // For a dropped route it is some other count.
+  __device__ uint16_t& MyCount(int32_t bucket) const {
+    return reinterpret_cast<uint16_t*>(warp_counts_ + max(bucket, 0) * tiling_.count_stride)[warp_];
+  }
   __device__ int WarpEnd() const { return min((warp_ + 1) * tiling_.warp_routes, routes_); }
 
-  // One ballot a bit: unlike __match_any_sync, its time does not depend on the values.
-  static __device__ __forceinline__ uint32_t LanesWithSame(int32_t bucket, int32_t buckets) {
-    uint32_t peers = __ballot_sync(kAllLanes, bucket >= 0);
-    uint32_t others = 0;
-    const auto compare = [&](int bit) {
-      asm volatile(
-          "{ .reg .pred set; .reg .b32 word;"
-          "  and.b32 word, %2, %3; setp.ne.u32 set, word, 0;"
-          "  vote.sync.ballot.b32 word, set, 0xFFFFFFFF;"
-          "  @set and.b32 %0, %0, word; @!set or.b32 %1, %1, word; }"
-          : "+r"(peers), "+r"(others)
-          : "r"(bucket), "r"(1 << bit));
-    };
-#pragma unroll
-    for (int bit = 0; bit < 8; ++bit) compare(bit);
+  // The lanes with the same bucket; none for a dropped route. They meet in a table by the bucket's
+  // low bits, and vote on the rest: a vote on every bit takes several times as long.
+  __device__ __forceinline__ uint32_t LanesWithSame(int32_t bucket, int32_t buckets) const {
+    uint32_t& meeting = lanes_[bucket & (kLaneTableSize - 1)];
+    if (bucket >= 0) atomicOr(&meeting, 1U << Lane());
+    __syncwarp();
+    uint32_t peers = bucket >= 0 ? meeting : 0;
+    __syncwarp();
+    if (peers >> Lane() == 1) meeting = 0;
 #pragma unroll 1
-    for (int bit = 8; 1 << bit < buckets; ++bit) compare(bit);
-    return peers & ~others;
+    for (int bit = kLaneTableBits; 1 << bit < buckets; ++bit) {
+      const bool set = (bucket >> bit & 1) != 0;
+      peers &= __ballot_sync(kAllLanes, set) ^ (set ? 0 : kAllLanes);
+    }
+    return peers;
   }
 
   const Tiling& tiling_;
@@ -245,7 +259,8 @@ class BlockGrouper {
   int32_t* warp_sums_;
   int32_t* starts_;
   int32_t* map_;
-  uint16_t* warp_counts_;  // [ranking_warps][pitch].
+  uint32_t* warp_counts_;  // [pitch][count_stride].
+  uint32_t* lanes_;        // This warp's; all zeros between steps.
   int32_t* ids_;
   int32_t* tickets_;
 };

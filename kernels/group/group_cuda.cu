@@ -11,8 +11,10 @@ namespace {
 
 constexpr int kMaxThreads = kMaxGroupWarps * kWarpSize;
 
+template <bool kPlain>
 __global__ void __launch_bounds__(kMaxThreads)
-    GroupInOneLaunch(const Tiling tiling, const __grid_constant__ GroupArgs args) {
+    GroupInOneLaunch(const Tiling tiling, const GroupArgs given) {
+  const GroupArgs args = Assuming<kPlain>(given);
   const BlockGrouper grouper(tiling, SharedMemory(), 0, args.routes);
   grouper.Clear();
   AwaitEarlierKernels();
@@ -33,8 +35,10 @@ __device__ __forceinline__ BlockGrouper GrouperOfTile(const Tiling& tiling, cons
   return {tiling, SharedMemory(offset), first, min(tiling.tile_routes, args.routes - first)};
 }
 
+template <bool kPlain>
 __global__ void __launch_bounds__(kMaxThreads)
-    CountTiles(const Tiling tiling, const Scratch scratch, const __grid_constant__ GroupArgs args) {
+    CountTiles(const Tiling tiling, const Scratch scratch, const GroupArgs given) {
+  const GroupArgs args = Assuming<kPlain>(given);
   const BlockGrouper grouper = GrouperOfTile(tiling, args);
   grouper.Clear();
   AwaitEarlierKernels();
@@ -78,40 +82,44 @@ __global__ void __launch_bounds__(kMaxThreads) ScanTiles(const Scratch scratch, 
   if (slice == kScanSlices - 1) scanned[size_t(scratch.tiles) * pitch] = sum;
 }
 
-// Adds up the counts of every tile into `sums`, which starts as zeros: [all, before][4][pitch / 4],
-// so that a warp's additions meet no bank twice. A thread takes four buckets of a few tiles, whose
+// Adds up the counts of every tile into `sums`, which starts as zeros: [all, before][8][pitch / 8],
+// so that a warp's additions meet no bank twice. A thread takes eight buckets of a few tiles, whose
 // 16-bit counts cannot overflow.
-__device__ __forceinline__ void SumTiles(const Scratch& scratch, int pitch, const Divisor& fours,
+__device__ __forceinline__ void SumTiles(const Scratch& scratch, int pitch, const Divisor& eights,
                                          int32_t* sums) {
   constexpr int kTiles = 8;
   static_assert(kTiles * std::max<int>(kMaxTileRoutes, kMaxExperts) < 65536);
 #pragma unroll 1
-  for (int item = threadIdx.x; item < fours.value() * CeilDiv(scratch.tiles, kTiles);
+  for (int item = threadIdx.x; item < eights.value() * CeilDiv(scratch.tiles, kTiles);
        item += blockDim.x) {
-    const int first = fours.Floor(item) * kTiles;
-    const int four = item - fours.Floor(item) * fours.value();
-    const auto* column = reinterpret_cast<const uint2*>(scratch.counts + first * pitch) + four;
-    uint2 counts[kTiles];
+    const int first = eights.Floor(item) * kTiles;
+    const int eight = item - eights.Floor(item) * eights.value();
+    const auto* column = reinterpret_cast<const uint4*>(scratch.counts) + eight;
+    uint4 counts[kTiles];
 #pragma unroll
     for (int i = 0; i < kTiles; ++i)
-      counts[i] = first + i < scratch.tiles ? __ldcg(column + i * (pitch / 4)) : uint2{};
-    uint2 all = {};
-    uint2 before = {};
+      counts[i] = __ldcg(column + min(first + i, scratch.tiles - 1) * (pitch / 8));
+    uint32_t pairs[8] = {};
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) {
-      all = {all.x + counts[i].x, all.y + counts[i].y};
-      if (first + i < blockIdx.x) before = all;
-    }
-    const uint32_t pairs[4] = {all.x, all.y, before.x, before.y};
+      const uint32_t words[4] = {counts[i].x, counts[i].y, counts[i].z, counts[i].w};
 #pragma unroll
-    for (int i = 0; i < 8; ++i)
-      atomicAdd(sums + i * (pitch / 4) + four, pairs[i / 2] >> i % 2 * 16 & 0xFFFF);
+      for (int j = 0; j < 4; ++j) {
+        pairs[j] += words[j] * (first + i < scratch.tiles);
+        pairs[4 + j] += words[j] * (first + i < blockIdx.x);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 16; ++i)
+      atomicAdd(sums + i * (pitch / 8) + eight, pairs[i / 2] >> i % 2 * 16 & 0xFFFF);
   }
 }
 
-__global__ void __launch_bounds__(kMaxThreads)
-    PlaceTiles(const Tiling tiling, const Scratch scratch, const Divisor fours,
-               const __grid_constant__ GroupArgs args) {
+template <bool kPlain>
+__global__ void __launch_bounds__(kMaxThreads, 2)
+    PlaceTiles(const Tiling tiling, const Scratch scratch, const Divisor eights,
+               const GroupArgs given) {
+  const GroupArgs args = Assuming<kPlain>(given);
   constexpr int kAtOnce = kMaxTileRoutes / kMaxThreads;
   const int pitch = tiling.pitch;
   auto* sums = reinterpret_cast<int32_t*>(SharedMemory());
@@ -130,11 +138,11 @@ __global__ void __launch_bounds__(kMaxThreads)
   const int32_t live_routes = LiveRoutes(args);
   if (args.map_after) grouper.LoadMap(args);
   if (scratch.scanned == nullptr) {
-    SumTiles(scratch, pitch, fours, sums);
+    SumTiles(scratch, pitch, eights, sums);
     __syncthreads();
   }
   grouper.LayOutBuckets(args, [&](int bucket) -> BucketCount {
-    const int32_t* sum = sums + bucket % 4 * (pitch / 4) + bucket / 4;
+    const int32_t* sum = sums + bucket % 8 * (pitch / 8) + bucket / 8;
     if (scratch.scanned == nullptr) return {sum[0], sum[pitch]};
     return {scratch.scanned[size_t(scratch.tiles) * pitch + bucket],
             scratch.scanned[size_t{blockIdx.x} * pitch + bucket]};
@@ -160,7 +168,9 @@ struct Passes {
 
   static int TileRoutes(const GroupArgs& args) {
     const int columns = args.columns.value();
-    const int rows = std::max(CeilDiv(args.rows, kTilesWithoutScan), kMinTileRoutes / columns);
+    const int few =
+        std::clamp(CeilDiv(args.rows, kFewTiles), kMinTileRoutes / columns, kMaxThreads / columns);
+    const int rows = std::max(few, CeilDiv(args.rows, kTilesWithoutScan));
     return std::max(1, std::min(rows, kMaxTileRoutes / columns)) * columns;
   }
 
@@ -173,7 +183,8 @@ struct Passes {
 }  // namespace
 
 cudaError_t LoadGroupKernels(const GpuInfo& gpu) {
-  return LoadKernels(gpu, GroupInOneLaunch, CountTiles, ScanTiles, PlaceTiles);
+  return LoadKernels(gpu, GroupInOneLaunch<false>, GroupInOneLaunch<true>, CountTiles<false>,
+                     CountTiles<true>, ScanTiles, PlaceTiles<false>, PlaceTiles<true>);
 }
 
 size_t GroupScratchBytes(const GroupArgs& args) {
@@ -183,11 +194,12 @@ size_t GroupScratchBytes(const GroupArgs& args) {
 }
 
 cudaError_t LaunchGroup(const GroupArgs& args, void* scratch_memory, const Queue& queue) {
+  const bool plain = IsPlainAlignment(args);
   if (args.routes <= kRoutesForOneLaunch) {
     const int warps = WarpsFor(args.routes, args.buckets);
     const Tiling tiling(args.routes, warps, args.buckets);
-    return Launch(GroupInOneLaunch, {BlocksForOutputs(args), warps, tiling.SharedBytes()}, queue,
-                  tiling, args);
+    return Launch(plain ? GroupInOneLaunch<true> : GroupInOneLaunch<false>,
+                  {BlocksForOutputs(args), warps, tiling.SharedBytes()}, queue, tiling, args);
   }
   const Passes passes(args);
   const Tiling& tiling = passes.tiling;
@@ -196,8 +208,9 @@ cudaError_t LaunchGroup(const GroupArgs& args, void* scratch_memory, const Queue
   const Scratch scratch = {passes.tiles, static_cast<uint16_t*>(scratch_memory),
                            passes.scanned_bytes > 0 ? after_counts : nullptr,
                            after_counts + passes.scanned_bytes / sizeof(int32_t)};
-  cudaError_t error = Launch(CountTiles, {passes.tiles, kMaxGroupWarps, tiling.SharedBytes()},
-                             queue, tiling, scratch, args);
+  cudaError_t error =
+      Launch(plain ? CountTiles<true> : CountTiles<false>,
+             {passes.tiles, kMaxGroupWarps, tiling.SharedBytes()}, queue, tiling, scratch, args);
   if (error == cudaSuccess && scratch.scanned != nullptr) {
     error = Launch(ScanTiles, {tiling.pitch / kScanColumns, kMaxGroupWarps, 4 * kMaxThreads}, queue,
                    scratch, tiling.pitch);
@@ -205,8 +218,9 @@ cudaError_t LaunchGroup(const GroupArgs& args, void* scratch_memory, const Queue
   if (error != cudaSuccess) return error;
   // This pass has its sums, and of the grouper's tables only those for laying out.
   const int bytes = 8 * tiling.pitch + Tiling(0, 1, args.buckets).SharedBytes();
-  return Launch(PlaceTiles, {PlacesRoutes(args) ? passes.tiles : 1, kMaxGroupWarps, bytes}, queue,
-                tiling, scratch, Divisor(CeilDiv(args.buckets, 4)), args);
+  return Launch(plain ? PlaceTiles<true> : PlaceTiles<false>,
+                {PlacesRoutes(args) ? passes.tiles : 1, kMaxGroupWarps, bytes}, queue, tiling,
+                scratch, Divisor(CeilDiv(args.buckets, 8)), args);
 }
 
 }  // namespace moeroute::kernels

@@ -3,6 +3,8 @@
 
 #include <array>
 
+#include "kernels/group/group.h"
+
 namespace moeroute::kernels {
 
 inline constexpr int kMinGroupWarps = 8;
@@ -17,16 +19,38 @@ inline constexpr int kRoutesForOneLaunch = 2048;
 inline constexpr int kOutputBytesPerBlock = 8192;
 inline constexpr int kMaxOutputBlocks = 64;
 
-// More routes take two passes over tiles, which grow while there are more than kTilesWithoutScan.
-// Each block of the second pass adds up every tile's counts, so beyond that a pass in between does
-// it once.
-inline constexpr int kMinTileRoutes = 512;
+// More routes take two passes over tiles. These grow until there are kFewTiles of a route a thread,
+// and again once there are kTilesWithoutScan. Each block of the second pass adds up every tile's
+// counts, so with more tiles than that a pass in between does it once.
+inline constexpr int kMinTileRoutes = 256;
 inline constexpr int kMaxTileRoutes = 2048;
-inline constexpr int kTilesWithoutScan = 64;
+inline constexpr int kFewTiles = 64;
+inline constexpr int kTilesWithoutScan = 128;
 
 // The route counts after which another kernel or tiling takes over, for the tests.
-inline constexpr std::array kGroupThresholds = {
-    32 * kMinGroupWarps, 32 * kMaxGroupWarps, kRoutesForOneLaunch,
-    kTilesWithoutScan* kMinTileRoutes, kTilesWithoutScan* kMaxTileRoutes};
+inline constexpr std::array kGroupThresholds = {32 * kMinGroupWarps,
+                                                32 * kMaxGroupWarps,
+                                                kRoutesForOneLaunch,
+                                                kFewTiles* kMinTileRoutes,
+                                                kTilesWithoutScan * 32 * kMaxGroupWarps,
+                                                kTilesWithoutScan* kMaxTileRoutes};
+
+// Calls fix(field, value) for all that the kernels for a plain alignment take for granted.
+template <class Args, class Fix>
+MOEROUTE_SHARED void ForAssumptions(Args& args, Fix fix) {
+  fix(args.bucketing, Bucketing::kExpert);
+  fix(args.ids.dtype, DType::kInt32);
+  fix(args.counts, nullptr);
+  fix(args.membership, nullptr);
+  fix(args.weights, nullptr);
+  fix(args.sorted_tokens, nullptr);
+  fix(args.rank_starts, nullptr);
+}
+
+inline bool IsPlainAlignment(const GroupArgs& args) {
+  bool plain = args.total != nullptr;
+  ForAssumptions(args, [&](auto field, auto value) { plain &= field == value; });
+  return plain;
+}
 
 }  // namespace moeroute::kernels

@@ -9,7 +9,7 @@ namespace moeroute::kernels {
 inline constexpr int kMaxFusedRows = 128;
 
 // One block takes this many rows by itself; more are spread over a cluster.
-inline constexpr int kRowsForOneBlock = 8;
+inline constexpr int kRowsForOneBlock = 4;
 inline constexpr int kClusterBlocks = 8;
 
 // For the tests.

@@ -4,7 +4,6 @@
 #include "kernels/select/lane_load.cuh"
 #include "kernels/select/lane_math.cuh"
 #include "kernels/select/tuning.h"
-#include "kernels/size_limits.h"
 
 namespace moeroute::kernels {
 
@@ -14,21 +13,17 @@ class GeneralRow {
     return ReadsLogits(args) ? AlignShared(4 * KeySlots(args) + 2 * args.topk) : 0;
   }
 
-  __device__ GeneralRow(const SelectArgs& args, const RowLayout& layout, char* shared)
+  __device__ GeneralRow(const SelectArgs& args, const RowLayout& layout, char* shared, int row)
       : args_(args),
         layout_(layout),
+        first_logit_(row * args.logits_stride),
         keys_(reinterpret_cast<int32_t*>(shared)),
         picks_(reinterpret_cast<int16_t*>(keys_ + KeySlots(args))) {}
 
-  // It keeps nothing in registers between rows.
-  __device__ void Fetch(int /*row*/) {}
-  __device__ void LoadBias() {}
-
-  // Writes a row's routed slots.
+  // Writes the row's routed slots.
   __device__ __forceinline__ void Write(const RowWriter& out) {
     if (!out.live() || !ReadsLogits(args_)) return ForSlots([&](int slot) { out.Unscored(slot); });
-    first_logit_ = out.row() * args_.logits_stride;
-    __syncwarp();
+
     if (args_.source == Source::kHashed) {
       ForSlots([&](int slot) {
         picks_[slot] = out.masked() ? -1 : HashedExpert(args_, out.row(), slot);
@@ -213,8 +208,8 @@ class GeneralRow {
       if (best.key == kExcluded) return false;
       const int column = best.id % kWarpSize;
       Candidate next;
-#pragma unroll
-      for (int start = 0; start < kMaxExperts; start += kWarpSize * kWarpSize) {
+#pragma unroll 1
+      for (int start = 0; start < args_.experts; start += kWarpSize * kWarpSize) {
         const int expert = start + Lane() * kWarpSize + column;
         const int32_t key = expert < args_.experts ? keys_[Skewed(expert)] : kExcluded;
         next.Consider(expert == best.id ? kExcluded : key, expert);
@@ -232,7 +227,7 @@ class GeneralRow {
 
   const SelectArgs& args_;
   const RowLayout& layout_;
-  int64_t first_logit_ = 0;
+  int64_t first_logit_;
   int32_t* keys_;
   int16_t* picks_;
   float shift_ = 0;  // Softmax: the largest logit, and 1 / the sum of the terms.

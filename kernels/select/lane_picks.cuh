@@ -8,7 +8,6 @@
 
 namespace moeroute::kernels {
 
-// A warp's own, in shared memory.
 template <int kPerLane>
 class LanePicks {
  public:
@@ -18,74 +17,104 @@ class LanePicks {
     float score;
   };
 
+  static int SharedBytes(int count) {
+    return sizeof(Tables) + Room(count) * (sizeof(Record) + sizeof(float));
+  }
+
+  // For `count` picks. `shared` is the warp's own.
+  __device__ __forceinline__ LanePicks(char* shared, int count)
+      : count_(count),
+        tables_(*reinterpret_cast<Tables*>(shared)),
+        picks_(reinterpret_cast<Record*>(shared + sizeof(Tables))),
+        terms_(reinterpret_cast<float*>(picks_ + Room(count))) {}
+
   // Comes first. Sorts `keys`.
   __device__ __forceinline__ void Offer(const float (&scores)[kPerLane],
-                                        int32_t (&keys)[kPerLane]) {
-    __syncwarp();
+                                        int32_t (&keys)[kPerLane]) const {
 #pragma unroll
     for (int i = 0; i < kPerLane; i += 4) {
-      scores_[i / 4][Lane()] = {scores[i], scores[i + 1], scores[i + 2], scores[i + 3]};
-      keys_[i / 4][Lane()] = {keys[i], keys[i + 1], keys[i + 2], keys[i + 3]};
+      tables_.scores[i / 4][Lane()] = {scores[i], scores[i + 1], scores[i + 2], scores[i + 3]};
+      tables_.keys[i / 4][Lane()] = {keys[i], keys[i + 1], keys[i + 2], keys[i + 3]};
     }
     SortDescending(keys);
 #pragma unroll
-    for (int i = 1; i <= kPerLane; ++i) queue_[i - 1][Lane()] = i < kPerLane ? keys[i] : kExcluded;
+    for (int i = 1; i <= kPerLane; ++i)
+      tables_.queue[i - 1][Lane()] = i < kPerLane ? keys[i] : kExcluded;
   }
 
-  // `offer` is the lane's best key, or kExcluded to withdraw all its keys. At least `count` keys
-  // must be left. Of equal keys, the lowest lane's go first.
-  __device__ __forceinline__ void Pick(int32_t offer, int count) {
-    const int32_t* next = &queue_[0][Lane()];
+  // `offer` is the lane's best key, or kExcluded to withdraw all its keys. Enough keys must be
+  // left. Of equal keys, the lowest lane's go first.
+  __device__ __forceinline__ void Pick(int32_t offer) const {
+    auto next = static_cast<uint32_t>(__cvta_generic_to_shared(&tables_.queue[0][Lane()]));
+    auto record = static_cast<uint32_t>(__cvta_generic_to_shared(picks_));
+    const uint32_t end = record + count_ * sizeof(Record);
     int32_t best = __reduce_max_sync(kAllLanes, offer);
-    const auto pick = [&](int slot) {
-      const int32_t following = *next;
-      const uint32_t holders = __ballot_sync(kAllLanes, offer == best);
-      const bool mine = (holders & (LowerLanes() | 1U << Lane())) == 1U << Lane();
-      const int32_t offered = std::exchange(offer, mine ? following : offer);
-      best = __reduce_max_sync(kAllLanes, offer);
-      if (mine) {
-        picks_[slot] = {offered, Lane()};
-        next += kWarpSize;
-      }
+    // A fifth of the kernel's instructions are here, and C++ gives half as many again. The load is
+    // volatile so that it starts before the vote, rather than after.
+    const auto pick = [&] {
+      asm volatile(R"({
+          .reg .pred holds, wins;
+          .reg .b32 following, holders, lower;
+          ld.volatile.shared.b32 following, [%2];
+          setp.eq.s32 holds, %0, %1;
+          vote.sync.ballot.b32 holders, holds, 0xFFFFFFFF;
+          and.b32 lower, holders, %4;
+          setp.eq.and.s32 wins, lower, 0, holds;
+          selp.b32 %0, following, %0, wins;
+          @wins st.shared.v2.b32 [%3], {%1, holders};
+          redux.sync.max.s32 %1, %0, 0xFFFFFFFF;
+          @wins add.u32 %2, %2, 128;
+          })"
+                   : "+r"(offer), "+r"(best), "+r"(next)
+                   : "r"(record), "r"(LowerLanes())
+                   : "memory");
+      record += sizeof(Record);
     };
     // Two a turn. For an odd count the last is not used.
-    int slot = 0;
 #pragma unroll 1
     do {
-      pick(slot++);
-      pick(slot++);
-    } while (slot < count);
+      pick();
+      pick();
+    } while (record < end);
     __syncwarp();
   }
 
-  // Where the key of a pick came from. Lanes below Pick()'s count must each ask for their own
-  // number, and the others for 0.
+  // Where the key of a pick came from.
   __device__ __forceinline__ Picked Find(int slot) const {
     const Record pick = picks_[slot];
-    const Record previous = picks_[max(slot - 1, 0)];
+    const int lane = LowestBit(pick.holders);
+    const auto repeats = [&](int earlier) {
+      const Record other = picks_[max(earlier, 0)];
+      return (earlier >= 0) & (other.key == pick.key) &
+             (other.holders == pick.holders);
+    };
+    const bool repeated = repeats(slot - 1);
     uint32_t matches = 0;
 #pragma unroll
     for (int i = 0; i < kPerLane; i += 4) {
-      const int4 four = keys_[i / 4][pick.lane];
-      matches |= ((four.x == pick.key ? 1U : 0) | (four.y == pick.key ? 2U : 0) |
-                  (four.z == pick.key ? 4U : 0) | (four.w == pick.key ? 8U : 0))
-                 << i;
+      const int4 four = tables_.keys[i / 4][lane];
+      if (four.x == pick.key) matches |= 1U << i;
+      if (four.y == pick.key) matches |= 2U << i;
+      if (four.z == pick.key) matches |= 4U << i;
+      if (four.w == pick.key) matches |= 8U << i;
     }
     // A lane's equal keys are picked one after another: skip those that earlier slots took.
-    const uint32_t repeats = __ballot_sync(
-        kAllLanes, slot > 0 && pick.key == previous.key && pick.lane == previous.lane);
-    if (MOEROUTE_RARELY(repeats != 0)) {
+    if (MOEROUTE_RARELY(repeated)) {
 #pragma unroll 1
-      for (int earlier = slot; (repeats >> earlier & 1) != 0; --earlier) matches &= matches - 1;
+      for (int earlier = slot - 1; repeats(earlier); --earlier) matches &= matches - 1;
     }
-    const int index = __popc(~matches & (matches - 1));
-    return {pick.lane, index,
-            reinterpret_cast<const float*>(&scores_[index >> 2][pick.lane])[index & 3]};
+    const int index = LowestBit(matches);
+    return {lane, index,
+            reinterpret_cast<const float*>(&tables_.scores[index >> 2][lane])[index & 3]};
   }
 
-  // Adds the values of the first `count` lanes to `sum`, in order. The other lanes pass 0.
-  __device__ __forceinline__ float SumInOrder(float sum, float value, int count) {
-    terms_[Lane()] = value;
+  // Adds the picks' scores to `sum`, in order. `score` is that of the pick with this lane's number.
+  __device__ __forceinline__ float SumScores(float sum, float score) const {
+    terms_[Lane()] = Lane() < count_ ? score : 0.0F;
+if (MOEROUTE_RARELY(count_ > kWarpSize)) {
+#pragma unroll 1
+    for (int slot = Lane() + kWarpSize; slot < Room(count_); slot += kWarpSize) terms_[slot] = slot < count_ ? Find(slot).score : 0.0F;
+    }
     __syncwarp();
     int first = 0;
 #pragma unroll 1
@@ -93,22 +122,33 @@ class LanePicks {
       const float4 a = *reinterpret_cast<const float4*>(terms_ + first);
       const float4 b = *reinterpret_cast<const float4*>(terms_ + first + 4);
       sum = sum + a.x + a.y + a.z + a.w + b.x + b.y + b.z + b.w;
-    } while ((first += 8) < count);
+    } while ((first += 8) < count_);
     return sum;
   }
 
  private:
+  struct Tables {
+    float4 scores[kPerLane / 4][kWarpSize];  // As offered.
+    int4 keys[kPerLane / 4][kWarpSize];
+    // Sorted keys after the first, then kExcluded, then a row that is read ahead but not used.
+    int32_t queue[kPerLane + 1][kWarpSize];
+  };
   struct alignas(8) Record {
     int32_t key;
-    int32_t lane;
+    uint32_t holders;  // The lanes that offered it. The lowest won.
   };
 
-  float4 scores_[kPerLane / 4][kWarpSize];  // As offered.
-  int4 keys_[kPerLane / 4][kWarpSize];
-  // Sorted keys after the first, then kExcluded, then a row that is read ahead but not used.
-  int32_t queue_[kPerLane + 1][kWarpSize];
-  Record picks_[kWarpSize];
-  alignas(16) float terms_[kWarpSize];
+  static constexpr int Room(int count) {
+    return count <= kWarpSize ? kWarpSize : CeilDiv(count, kWarpSize) * kWarpSize;
+  }
+
+  // Quicker than __ffs(), which takes two slow instructions.
+  static __device__ __forceinline__ int LowestBit(uint32_t bits) { return __popc(~bits & (bits - 1)); }
+
+  int count_;
+  Tables& tables_;
+  Record* picks_;
+  float* terms_;
 };
 
 }  // namespace moeroute::kernels

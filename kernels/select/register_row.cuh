@@ -1,4 +1,4 @@
-// A warp scores and ranks rows in its registers, as RowLayout deals them out.
+// A warp scores and ranks one row in its registers, as RowLayout deals it out.
 #pragma once
 
 #include "kernels/select/lane_load.cuh"
@@ -11,52 +11,53 @@ namespace moeroute::kernels {
 template <int kPerLane>
 class RegisterRow {
  public:
-  static int SharedBytes(const SelectArgs& /*args*/) { return sizeof(LanePicks<kPerLane>); }
+  static int SharedBytes(const SelectArgs& args) {
+    return LanePicks<kPerLane>::SharedBytes(args.topk);
+  }
 
+  // Starts to load the row.
   __device__ __forceinline__ RegisterRow(const SelectArgs& args, const RowLayout& layout,
-                                         char* shared)
+                                         char* shared, int row)
       : args_(args),
         layout_(layout),
-        picks_(*reinterpret_cast<LanePicks<kPerLane>*>(shared)),
+        picks_(shared, args.topk),
         group_(Lane() >> layout.log2_lanes_per_group),
         first_(FirstExpertOf(Lane())),
-        count_(group_ < args.groups ? (group_ + 1) * layout.group_size - first_ : 0) {}
-
-  // Starts to load the row that the next Write() is for.
-  __device__ __forceinline__ void Fetch(int row) {
-    logits_.Fetch(args_.logits, row * args_.logits_stride, first_, args_.experts,
-                  layout_.logits_aligned);
+        count_(group_ < args.groups ? (group_ + 1) * layout.group_size - first_ : 0) {
+    if (args.bias.data != nullptr)
+      bias_.Fetch(args.bias, 0, first_, args.experts, layout.bias_aligned);
+    logits_.Fetch(args.logits, row * args.logits_stride, first_, args.experts,
+                  layout.logits_aligned);
   }
 
-  __device__ __forceinline__ void LoadBias() {
-    ForEach([&](int i) { bias_[i] = 0; });
-    if (args_.bias.data == nullptr) return;
-    LaneLoad<kPerLane> bias;
-    bias.Fetch(args_.bias, 0, first_, args_.experts, layout_.bias_aligned);
-    bias.Widen(args_.bias.dtype, bias_);
-    lane::RoundAll(args_, bias_);
-    // Without NaN and -0 here, no key of a tame row is either.
-    ForEach([&](int i) { bias_[i] = Ranked(bias_[i]); });
-  }
-
-  // Writes a row's routed slots.
+  // Writes the row's routed slots.
   __device__ __forceinline__ void Write(const RowWriter& out) {
     const bool has_slot = Lane() < args_.topk;
     int32_t id = Lane();
     float weight = 0;
+    float sum = 0;
     if (MOEROUTE_MOSTLY(out.live())) {
       if (MOEROUTE_MOSTLY(Rank())) {
-        const auto [lane, index, score] = picks_.Find(has_slot ? Lane() : 0);
-        id = FirstExpertOf(lane) + index;
-        const float sum = args_.renormalize ? picks_.SumInOrder(EmptySum(args_),
-                                                                has_slot ? score : 0.0F, args_.topk)
-                                            : 0.0F;
-        weight = FinalWeight(args_, score, sum);
+        const auto picked = picks_.Find(min(Lane(), args_.topk - 1));
+        id = FirstExpertOf(picked.lane) + picked.index;
+        if (args_.renormalize) sum = picks_.SumScores(EmptySum(args_), picked.score);
+        weight = FinalWeight(args_, picked.score, sum);
       } else {
         weight = UniformWeight(args_);
       }
     }
     if (has_slot) out.Routed(Lane(), id, weight);
+    if (MOEROUTE_MOSTLY(args_.topk <= kWarpSize)) return;
+    // So many slots come only without groups, and so without their fallback.
+#pragma unroll 1
+    for (int slot = Lane() + kWarpSize; slot < args_.topk; slot += kWarpSize) {
+      if (out.live()) {
+        const auto picked = picks_.Find(slot);
+        id = FirstExpertOf(picked.lane) + picked.index;
+        weight = FinalWeight(args_, picked.score, sum);
+      }
+      out.Routed(slot, id, weight);
+    }
   }
 
  private:
@@ -76,11 +77,6 @@ class RegisterRow {
     return group * layout_.group_size + (lane - (group << layout_.log2_lanes_per_group)) * kPerLane;
   }
 
-  // Sets the elements that stand for no expert.
-  __device__ __forceinline__ void FillSpare(Values& values, float filler) const {
-    if (layout_.ragged) ForEach([&](int i) { values[i] = i < count_ ? values[i] : filler; });
-  }
-
   template <bool kTame>
   __device__ __forceinline__ void Score(Values& values) const {
     if (args_.scoring != ScoringFunc::kSoftmax) return lane::ScoreEach<kTame>(args_, values);
@@ -90,7 +86,7 @@ class RegisterRow {
     });
     largest = lane::WarpMax(largest);
     ForEach([&](int i) { values[i] = lane::Exp<kTame>(values[i] - largest); });
-    FillSpare(values, 0.0F);
+    ForEach([&](int i) { values[i] = i < count_ ? values[i] : 0.0F; });
     uint32_t coarse = 0;
     uint32_t fine = 0;
     ForEach([&](int i) { lane::AddSoftmaxTerm(values[i], coarse, fine); });
@@ -104,7 +100,14 @@ class RegisterRow {
     logits_.Widen(args_.logits.dtype, scores);
     // A key is share * score + bias. Ranking by logit allows no bias, so the logit takes its place.
     const float share = args_.on_logits ? 0.0F : 1.0F;
-    if (args_.on_logits) ForEach([&](int i) { bias_[i] = Ranked(scores[i]); });
+    Values bias;
+    bias_.Widen(args_.bias.dtype, bias);
+    lane::RoundAll(args_, bias);
+    // Without NaN and -0 here, no key of a tame row is either. Elements that stand for no expert
+    // get -inf; without groups they come last, and so lose every tie.
+    ForEach([&](int i) {
+      bias[i] = i < count_ ? Ranked(args_.on_logits ? scores[i] : bias[i]) : -INFINITY;
+    });
     const bool tame = lane::AllTame(scores);
     uint32_t not_finite = 0;
     if (MOEROUTE_MOSTLY(tame)) {
@@ -115,14 +118,13 @@ class RegisterRow {
     }
     Values ranked;
     if (MOEROUTE_MOSTLY(tame && args_.rounding == DType::kFloat32)) {
-      ForEach([&](int i) { ranked[i] = lane::Fma(share, scores[i], bias_[i]); });
+      ForEach([&](int i) { ranked[i] = lane::Fma(share, scores[i], bias[i]); });
     } else {
       lane::RoundAll(args_, scores);
-      ForEach([&](int i) { ranked[i] = lane::Fma(share, scores[i], bias_[i]); });
+      ForEach([&](int i) { ranked[i] = lane::Fma(share, scores[i], bias[i]); });
       lane::RoundAll(args_, ranked);
       ForEach([&](int i) { ranked[i] = Ranked(ranked[i]); });
     }
-    FillSpare(ranked, -INFINITY);  // Without groups they come last, and so lose every tie.
 
     bool kept = true;
     if (args_.grouped) {
@@ -143,7 +145,7 @@ class RegisterRow {
         return false;
     }
     picks_.Offer(scores, keys);
-    picks_.Pick(kept ? keys[0] : kExcluded, args_.topk);
+    picks_.Pick(kept ? keys[0] : kExcluded);
     return true;
   }
 
@@ -186,17 +188,17 @@ class RegisterRow {
     do {
       const int rival = first + (Lane() & (lanes - 1));
       rank += beaten_by(rival) + beaten_by(rival + lanes);
-    } while ((first += 2 * lanes) < args_.groups);
+    } while ((first += 2 * lanes) < kWarpSize >> shift);
     return rank;
   }
 
   const SelectArgs& args_;
   const RowLayout& layout_;
-  LanePicks<kPerLane>& picks_;
+  LanePicks<kPerLane> picks_;
   int group_;
   int first_;
   int count_;  // Experts from first_ to the end of the group; may be negative or above kPerLane.
-  Values bias_;
+  LaneLoad<kPerLane> bias_ = {};
   LaneLoad<kPerLane> logits_;
 };
 

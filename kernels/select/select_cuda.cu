@@ -1,38 +1,49 @@
 #include "kernels/select/select_cuda.h"
 
+#include <algorithm>
+
 #include "kernels/select/warp_select.cuh"
 
 namespace moeroute::kernels {
 namespace {
 
-template <int kPerLane>
-__global__ void __launch_bounds__(kSelectWarpsPerBlock* kWarpSize, kPerLane <= 8 ? 8 : 4)
-    SelectKernel(const RowLayout layout, const int warp_bytes, int32_t* const id_copy,
-                 const __grid_constant__ SelectArgs args) {
-  const int warps = blockDim.x / kWarpSize;
+struct SelectLaunch {
+  int32_t warp_bytes;
+
+  bool leaves_room;
+  int32_t* id_copy;
+};
+
+template <class T>
+__global__ void __launch_bounds__(kSelectWarpsPerBlock* kWarpSize,
+                                  T::kTuning.warps_per_multiprocessor() / kSelectWarpsPerBlock)
+    SelectKernel(RowLayout layout, const SelectLaunch launch, SelectArgs args) {
+  T::Assume(args, layout);
   const int warp = Warp();
-  Row<kPerLane> selector(args, layout, SharedMemory(warp * warp_bytes));
-  AwaitEarlierKernels();
-  WriteRows(args, selector, blockIdx.x * warps + warp, gridDim.x * warps, args.rows, id_copy);
+  char* const shared = SharedMemory(warp * launch.warp_bytes);
+  const int row = blockIdx.x * kSelectWarpsPerBlock + warp;
+  if (row >= args.rows) return;
+  AwaitEarlierKernels(launch.leaves_room);
+  T::Write(args, layout, shared, row, launch.id_copy);
 }
 
 }  // namespace
 
 cudaError_t LoadSelectKernels(const GpuInfo& gpu) {
-  return LoadEveryTuning(gpu, [](auto per_lane) { return SelectKernel<per_lane()>; });
+  return LoadEveryTuning(gpu, []<class T>(T) { return SelectKernel<T>; });
 }
 
 cudaError_t LaunchSelect(const SelectArgs& args, int32_t* id_copy, const Queue& queue) {
   if (args.rows == 0) return cudaSuccess;
   const RowLayout layout = ChooseRowLayout(args);
   const int resident =
-      queue.gpu.multiprocessors * kSelectTunings[layout.tuning].warps_per_multiprocessor;
-  const int all_warps = CeilDiv(args.rows, CeilDiv(args.rows, resident));
-  const int warps = std::min(all_warps, kSelectWarpsPerBlock);
-  return WithPerLane(layout.tuning, [&](auto per_lane) {
-    const int warp_bytes = Row<per_lane()>::SharedBytes(args);
-    return Launch(SelectKernel<per_lane()>, {CeilDiv(all_warps, warps), warps, warps * warp_bytes},
-                  queue, layout, warp_bytes, id_copy, args);
+      queue.gpu.multiprocessors * kSelectTunings[layout.tuning].warps_per_multiprocessor();
+  const int blocks = CeilDiv(args.rows, kSelectWarpsPerBlock);
+  const int warps = std::min(args.rows, kSelectWarpsPerBlock);
+  return WithTuning(layout.tuning, [&]<class T>(T) {
+    const SelectLaunch launch = {T::Row::SharedBytes(args), 2 * args.rows <= resident, id_copy};
+    return Launch(SelectKernel<T>, {blocks, warps, warps * launch.warp_bytes}, queue, layout,
+                  launch, args);
   });
 }
 

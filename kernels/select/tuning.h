@@ -2,7 +2,6 @@
 // `./run bench`.
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstdint>
@@ -12,20 +11,39 @@
 namespace moeroute::kernels {
 
 struct SelectTuning {
-  int per_lane;  // Experts that a lane holds in registers; 0 for the general kernel.
-  int warps_per_multiprocessor;  // With more rows than that, each warp takes several.
+  int per_lane = 0;  // Experts that a lane holds in registers; 0 for the general kernel.
+  // Other than kNone, the kernel is compiled for just this function and for usual arguments. Each
+  // choice that is left to run time costs a lone warp about 30 ns.
+  ScoringFunc scoring = ScoringFunc::kNone;
+  bool grouped = false;  // In five to eight groups.
+
+  constexpr bool specialised() const { return scoring != ScoringFunc::kNone; }
+  // At least so many must fit, which bounds a thread's registers.
+  constexpr int warps_per_multiprocessor() const { return per_lane <= 8 ? 32 : 16; }
 };
 
-// A shape gets the first row that holds it.
-inline constexpr std::array<SelectTuning, 7> kSelectTunings = {{
-    {4, 32},   // Up to 128 experts: Mixtral, gpt-oss, Llama 4, Qwen3.
-    {8, 32},   // 256: DeepSeek, GLM, MiniMax.
-    {12, 24},  // 384: Kimi K2, DeepSeek-V4-Pro.
-    {16, 24},  // 512: Qwen3-Next, Nemotron.
-    {24, 16},  // 768.
-    {32, 16},  // 1,024: Kimi K3.
-    {0, 32},
-}};
+// A call gets the first row that fits it.
+inline constexpr auto kSelectTunings = [] {
+  using enum ScoringFunc;
+  return std::to_array<SelectTuning>({
+      {4, kSigmoid},  // Up to 128 experts: GLM-4.5-Air, Llama 4.
+      {4, kSoftmax},  // Qwen3, Mixtral, gpt-oss.
+      {4},
+      {8, kSigmoid, true},  // 256: DeepSeek-V3.
+      {8, kSoftmax, true},  // DeepSeek-V2.
+      {8, kSigmoid},        // GLM, MiniMax.
+      {8, kSqrtSoftplus},   // DeepSeek-V4-Flash.
+      {8},
+      {12, kSigmoid},       // 384: Kimi K2.
+      {12, kSqrtSoftplus},  // DeepSeek-V4-Pro.
+      {16, kSigmoid},       // 512: Nemotron.
+      {16, kSoftmax},       // Qwen3-Next.
+      {16},
+      {28, kSigmoid},  // 896: Kimi K3.
+      {32},
+      {0},
+  });
+}();
 
 inline constexpr int kSelectWarpsPerBlock = 4;
 
@@ -40,23 +58,40 @@ struct RowLayout {
   bool ragged = false;  // Some lane holds fewer experts than it could.
 };
 
-inline RowLayout ChooseRowLayout(const SelectArgs& args) {
-  RowLayout layout = {.tuning = kSelectTunings.size() - 1};
-  if (args.source != Source::kRanked) return layout;
-  layout.group_size = args.experts / args.groups;
-  layout.log2_lanes_per_group = std::bit_width(32U / args.groups) - 1;
-  const int needed = CeilDiv(layout.group_size, 1 << layout.log2_lanes_per_group);
-  const auto* tuning = std::ranges::find_if(kSelectTunings, [needed](const SelectTuning& row) {
-    return row.per_lane >= needed || row.per_lane == 0;
-  });
-  if (args.topk <= 32) layout.tuning = static_cast<int32_t>(tuning - kSelectTunings.begin());
+// Calls fix(field, value) for all that a tuning's kernel takes for granted.
+template <class Args, class Layout, class Fix>
+MOEROUTE_SHARED void ForAssumptions(SelectTuning tuning, Args& args, Layout& layout, Fix fix) {
+  if (!tuning.specialised()) return;
+  fix(args.scoring, tuning.scoring);
+  fix(args.grouped, tuning.grouped);
+  fix(args.rounding, DType::kFloat32);
+  fix(args.bias.dtype, DType::kFloat32);
+  fix(layout.log2_lanes_per_group, tuning.grouped ? 2 : 5);
+  fix(layout.logits_aligned, true);
+  fix(layout.bias_aligned, true);
+  if (tuning.per_lane > 4) fix(args.on_logits, false);
+}
+
+inline RowLayout ChooseRowLayout(const SelectArgs& args, bool may_specialise = true) {
+  const int group_size = args.experts / args.groups;
   const auto aligned = [&](const Floats& array) {
-    return layout.group_size % 4 == 0 &&
+    return group_size % 4 == 0 &&
            reinterpret_cast<uintptr_t>(array.data) % (uintptr_t{4} * SizeOf(array.dtype)) == 0;
   };
-  layout.logits_aligned = aligned(args.logits) && args.logits_stride % 4 == 0;
-  layout.bias_aligned = aligned(args.bias);
-  layout.ragged = tuning->per_lane * 32 != args.experts;
+  RowLayout layout = {
+      .group_size = group_size,
+      .log2_lanes_per_group = static_cast<int32_t>(std::bit_width(32U / args.groups)) - 1,
+      .logits_aligned = aligned(args.logits) && args.logits_stride % 4 == 0,
+      .bias_aligned = aligned(args.bias)};
+  for (; kSelectTunings[layout.tuning].per_lane != 0; ++layout.tuning) {
+    const SelectTuning& tuning = kSelectTunings[layout.tuning];
+    bool fits = args.source == Source::kRanked && (args.topk <= 32 || !tuning.specialised()) &&
+                tuning.per_lane << layout.log2_lanes_per_group >= group_size;
+    ForAssumptions(tuning, args, layout,
+                   [&](auto field, auto value) { fits &= may_specialise && field == value; });
+    layout.ragged = tuning.per_lane * 32 != args.experts;
+    if (fits) break;
+  }
   return layout;
 }
 

@@ -8,44 +8,48 @@
 
 namespace moeroute::kernels {
 
-template <int kPerLane>
-using Row = std::conditional_t<kPerLane == 0, GeneralRow, RegisterRow<kPerLane>>;
+// The code for one row of kSelectTunings.
+template <int kIndex>
+struct Tuned {
+  static constexpr SelectTuning kTuning = kSelectTunings[kIndex];
+  using Row = std::conditional_t<kTuning.per_lane == 0, GeneralRow, RegisterRow<kTuning.per_lane>>;
 
-// Writes rows first, first + step and so on, below `end`. `id_copy` is as RowWriter's.
-template <class AnyRow>
-__device__ __forceinline__ void WriteRows(const SelectArgs& args, AnyRow& selector, int first,
-                                          int step, int end, int32_t* id_copy) {
-  if (first >= end) return;
-  selector.Fetch(first);
-  const int32_t live_rows = LiveRows(args.live_rows, args.rows);
-  selector.LoadBias();
-#pragma unroll 1
-  for (int row = first;; selector.Fetch(row)) {
-    const RowWriter out(args, row, row < live_rows, id_copy);
+  // Overwrites arguments with the values that they have already, so that the compiler knows them.
+  static __device__ __forceinline__ void Assume(SelectArgs& args, RowLayout& layout) {
+    constexpr SelectTuning kCopy = kTuning;
+    ForAssumptions(kCopy, args, layout, [](auto& field, auto value) { field = value; });
+    if constexpr (kCopy.specialised()) __builtin_assume(args.topk <= kWarpSize);
+  }
+
+  // The warp writes one row. `shared` is its own; `id_copy` is as RowWriter's.
+  static __device__ __forceinline__ void Write(const SelectArgs& args, const RowLayout& layout,
+                                               char* shared, int row, int32_t* id_copy) {
+    // Every load is under way before the first is waited for.
+    Row selector(args, layout, shared, row);
+    const RowWriter out(args, row, row < LiveRows(args.live_rows, args.rows), id_copy);
     selector.Write(out);
     if (MOEROUTE_RARELY(args.topk < args.columns)) {
 #pragma unroll 1
       for (int slot = args.topk + Lane(); slot < args.columns; slot += kWarpSize) out.Shared(slot);
     }
-    if ((row += step) >= end) return;
   }
+};
+
+// Returns body(Tuned<index>()).
+template <int kIndex = 0, class Body>
+auto WithTuning(int index, Body body) {
+  if constexpr (kIndex + 1 < kSelectTunings.size()) {
+    if (index != kIndex) return WithTuning<kIndex + 1>(index, body);
+  }
+  return body(Tuned<kIndex>());
 }
 
-// Returns body(std::integral_constant<int, per_lane>) for row `tuning` of kSelectTunings.
-template <int kRow = 0, class Body>
-auto WithPerLane(int tuning, Body body) {
-  if constexpr (kRow + 1 < kSelectTunings.size()) {
-    if (tuning != kRow) return WithPerLane<kRow + 1>(tuning, body);
-  }
-  return body(std::integral_constant<int, kSelectTunings[kRow].per_lane>());
-}
-
-// Loads kernel_for(per_lane) for every tuning.
+// Loads kernel_for(tuned) for every tuning.
 template <class KernelFor>
 cudaError_t LoadEveryTuning(const GpuInfo& gpu, KernelFor kernel_for) {
   cudaError_t error = cudaSuccess;
-  for (int row = 0; error == cudaSuccess && row < std::ssize(kSelectTunings); ++row) {
-    error = LoadKernels(gpu, WithPerLane(row, kernel_for));
+  for (int index = 0; error == cudaSuccess && index < std::ssize(kSelectTunings); ++index) {
+    error = LoadKernels(gpu, WithTuning(index, kernel_for));
   }
   return error;
 }

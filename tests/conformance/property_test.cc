@@ -37,7 +37,7 @@ TEST_P(Conformance, ExpertCountsAroundEachSelectionKernel) {
   for (const kernels::SelectTuning& tuning : kernels::kSelectTunings) {
     const int64_t most = tuning.per_lane > 0 ? 32 * tuning.per_lane : 4088;
     for (const int64_t experts : {most, most + 8}) {
-      for (const auto& [groups, topk] : {std::pair(1, 8), {1, 32}, {1, 33}, {8, 9}}) {
+      for (const auto& [groups, topk] : {std::pair(1, 8), {1, 32}, {1, 33}, {1, 70}, {8, 9}}) {
         SCOPED_TRACE(absl::StrCat(experts, " experts, ", groups, " groups, top ", topk));
         const Model model = {
             "", {experts, topk, groups, (groups + 1) / 2, ScoringFunc::kSigmoid}, true};
