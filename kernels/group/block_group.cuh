@@ -123,6 +123,7 @@ class BlockGrouper {
       const int32_t id =
           loaded[step] < last_signed ? args.experts : Clamp(loaded[step], -1, args.experts);
       if (!wide && i < routes_) ids_[i] = i < live ? id : -1;
+      if (!wide && (step + 1) * blockDim.x >= routes_) return live_routes;
     }
 #pragma unroll 1
     for (int i = threadIdx.x + (wide ? 0 : kAtOnce * blockDim.x); i < routes_; i += blockDim.x) {

@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
 #pragma unroll 1
   for (int i = threadIdx.x; i < 2 * pitch; i += blockDim.x) sums[i] = 0;
   __syncthreads();
-  AwaitEarlierKernels();
+  AwaitEarlierKernels(/*leaves_room=*/false);
   const int first = blockIdx.x * tiling.tile_routes + threadIdx.x;
   const int end = PlacesRoutes(args) ? min(args.routes, (blockIdx.x + 1) * tiling.tile_routes) : 0;
   int32_t tickets[kAtOnce];
@@ -168,9 +168,7 @@ struct Passes {
 
   static int TileRoutes(const GroupArgs& args) {
     const int columns = args.columns.value();
-    const int few =
-        std::clamp(CeilDiv(args.rows, kFewTiles), kMinTileRoutes / columns, kMaxThreads / columns);
-    const int rows = std::max(few, CeilDiv(args.rows, kTilesWithoutScan));
+    const int rows = std::max(CeilDiv(args.rows, kFewTiles), kMinTileRoutes / columns);
     return std::max(1, std::min(rows, kMaxTileRoutes / columns)) * columns;
   }
 

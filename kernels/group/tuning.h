@@ -19,9 +19,9 @@ inline constexpr int kRoutesForOneLaunch = 2048;
 inline constexpr int kOutputBytesPerBlock = 8192;
 inline constexpr int kMaxOutputBlocks = 64;
 
-// More routes take two passes over tiles. These grow until there are kFewTiles of a route a thread,
-// and again once there are kTilesWithoutScan. Each block of the second pass adds up every tile's
-// counts, so with more tiles than that a pass in between does it once.
+// More routes take two passes over tiles. There are kFewTiles, so long as their size is within
+// these limits. Each block of the second pass adds up every tile's counts, so with more than
+// kTilesWithoutScan a pass in between does it once.
 inline constexpr int kMinTileRoutes = 256;
 inline constexpr int kMaxTileRoutes = 2048;
 inline constexpr int kFewTiles = 64;
@@ -32,7 +32,8 @@ inline constexpr std::array kGroupThresholds = {32 * kMinGroupWarps,
                                                 32 * kMaxGroupWarps,
                                                 kRoutesForOneLaunch,
                                                 kFewTiles* kMinTileRoutes,
-                                                kTilesWithoutScan * 32 * kMaxGroupWarps,
+                                                kFewTiles * 32 * kMaxGroupWarps,
+                                                kFewTiles* kMaxTileRoutes,
                                                 kTilesWithoutScan* kMaxTileRoutes};
 
 // Calls fix(field, value) for all that the kernels for a plain alignment take for granted.

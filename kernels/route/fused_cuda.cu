@@ -38,20 +38,23 @@ __global__ void __launch_bounds__(kMaxGroupWarps* kWarpSize)
   grouper.Clear();
   AwaitEarlierKernels();
 
-  if (first_row + warp < end_row)
-    T::Write(select, layout.row, shared, first_row + warp, grouper.ids());
+  const auto prepare = [&](const GroupArgs& args) {
+    FillOutputs(args);
+    grouper.LoadMap(args);
+  };
+  const int row = first_row + warp;
+  typename T::Row selector(select, layout.row, shared, min(row, select.rows - 1));
+  prepare(Assuming<kPlain>(groups.stages[0]));  // While the logits load.
+  if (row < end_row) T::Write(select, selector, row, grouper.ids());
+  gather.Run(grouper.ids(), routes, first_row * select.columns, end_row * select.columns);
 #pragma unroll 1
   for (int stage = 0; stage < (kPlain ? 1 : groups.count); ++stage) {
     const GroupArgs args = Assuming<kPlain>(groups.stages[stage]);
     if (stage > 0) {
       __syncthreads();
       grouper.Clear();
+      prepare(args);
     }
-    // The last warps often have no row, so for the first stage this overlaps selection.
-    FillOutputs(args);
-    grouper.LoadMap(args);
-    if (stage == 0)
-      gather.Run(grouper.ids(), routes, first_row * select.columns, end_row * select.columns);
     if (args.weights != nullptr && gridDim.x > 1)
       SyncCluster();  // Other blocks wrote most of them.
     grouper.GroupOnlyTile(args, routes);

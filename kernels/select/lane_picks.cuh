@@ -38,34 +38,33 @@ class LanePicks {
     }
     SortDescending(keys);
 #pragma unroll
-    for (int i = 1; i <= kPerLane; ++i)
-      tables_.queue[i - 1][Lane()] = i < kPerLane ? keys[i] : kExcluded;
+    for (int i = 2; i <= kPerLane; ++i)
+      tables_.queue[i - 2][Lane()] = i < kPerLane ? keys[i] : kExcluded;
   }
 
-  // `offer` is the lane's best key, or kExcluded to withdraw all its keys. Enough keys must be
-  // left. Of equal keys, the lowest lane's go first.
-  __device__ __forceinline__ void Pick(int32_t offer) const {
+  // `offer` is the lane's best key, or kExcluded to withdraw all its keys, and `following` its
+  // second. Enough keys must be left. Of equal keys, the lowest lane's go first.
+  __device__ __forceinline__ void Pick(int32_t offer, int32_t following) const {
     auto next = static_cast<uint32_t>(__cvta_generic_to_shared(&tables_.queue[0][Lane()]));
     auto record = static_cast<uint32_t>(__cvta_generic_to_shared(picks_));
     const uint32_t end = record + count_ * sizeof(Record);
     int32_t best = __reduce_max_sync(kAllLanes, offer);
-    // A fifth of the kernel's instructions are here, and C++ gives half as many again. The load is
-    // volatile so that it starts before the vote, rather than after.
+    // A fifth of the kernel's instructions are here, and C++ gives half as many again.
     const auto pick = [&] {
       asm volatile(R"({
           .reg .pred holds, wins;
-          .reg .b32 following, holders, lower;
-          ld.volatile.shared.b32 following, [%2];
-          setp.eq.s32 holds, %0, %1;
+          .reg .b32 holders, lower;
+          setp.eq.s32 holds, %0, %2;
           vote.sync.ballot.b32 holders, holds, 0xFFFFFFFF;
-          and.b32 lower, holders, %4;
+          and.b32 lower, holders, %5;
           setp.eq.and.s32 wins, lower, 0, holds;
-          selp.b32 %0, following, %0, wins;
-          @wins st.shared.v2.b32 [%3], {%1, holders};
-          redux.sync.max.s32 %1, %0, 0xFFFFFFFF;
-          @wins add.u32 %2, %2, 128;
+          selp.b32 %0, %1, %0, wins;
+          @wins st.shared.v2.b32 [%4], {%2, holders};
+          redux.sync.max.s32 %2, %0, 0xFFFFFFFF;
+          @wins ld.shared.b32 %1, [%3];
+          @wins add.u32 %3, %3, 128;
           })"
-                   : "+r"(offer), "+r"(best), "+r"(next)
+                   : "+r"(offer), "+r"(following), "+r"(best), "+r"(next)
                    : "r"(record), "r"(LowerLanes())
                    : "memory");
       record += sizeof(Record);
@@ -85,8 +84,7 @@ class LanePicks {
     const int lane = LowestBit(pick.holders);
     const auto repeats = [&](int earlier) {
       const Record other = picks_[max(earlier, 0)];
-      return (earlier >= 0) & (other.key == pick.key) &
-             (other.holders == pick.holders);
+      return (earlier >= 0) & (other.key == pick.key) & (other.holders == pick.holders);
     };
     const bool repeated = repeats(slot - 1);
     uint32_t matches = 0;
@@ -111,9 +109,10 @@ class LanePicks {
   // Adds the picks' scores to `sum`, in order. `score` is that of the pick with this lane's number.
   __device__ __forceinline__ float SumScores(float sum, float score) const {
     terms_[Lane()] = Lane() < count_ ? score : 0.0F;
-if (MOEROUTE_RARELY(count_ > kWarpSize)) {
+    if (MOEROUTE_RARELY(count_ > kWarpSize)) {
 #pragma unroll 1
-    for (int slot = Lane() + kWarpSize; slot < Room(count_); slot += kWarpSize) terms_[slot] = slot < count_ ? Find(slot).score : 0.0F;
+      for (int slot = Lane() + kWarpSize; slot < Room(count_); slot += kWarpSize)
+        terms_[slot] = slot < count_ ? Find(slot).score : 0.0F;
     }
     __syncwarp();
     int first = 0;
@@ -130,7 +129,7 @@ if (MOEROUTE_RARELY(count_ > kWarpSize)) {
   struct Tables {
     float4 scores[kPerLane / 4][kWarpSize];  // As offered.
     int4 keys[kPerLane / 4][kWarpSize];
-    // Sorted keys after the first, then kExcluded, then a row that is read ahead but not used.
+    // Sorted keys after the first two, then kExcluded, then rows that are read ahead but not used.
     int32_t queue[kPerLane + 1][kWarpSize];
   };
   struct alignas(8) Record {
@@ -143,7 +142,9 @@ if (MOEROUTE_RARELY(count_ > kWarpSize)) {
   }
 
   // Quicker than __ffs(), which takes two slow instructions.
-  static __device__ __forceinline__ int LowestBit(uint32_t bits) { return __popc(~bits & (bits - 1)); }
+  static __device__ __forceinline__ int LowestBit(uint32_t bits) {
+    return __popc(~bits & (bits - 1));
+  }
 
   int count_;
   Tables& tables_;

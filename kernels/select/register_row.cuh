@@ -69,9 +69,6 @@ class RegisterRow {
     for (int i = 0; i < kPerLane; ++i) body(i);
   }
 
-  // The value that x ranks as.
-  static __device__ __forceinline__ float Ranked(float x) { return fmaxf(x, -INFINITY) + 0.0F; }
-
   __device__ __forceinline__ int FirstExpertOf(int lane) const {
     const int group = lane >> layout_.log2_lanes_per_group;
     return group * layout_.group_size + (lane - (group << layout_.log2_lanes_per_group)) * kPerLane;
@@ -103,10 +100,10 @@ class RegisterRow {
     Values bias;
     bias_.Widen(args_.bias.dtype, bias);
     lane::RoundAll(args_, bias);
-    // Without NaN and -0 here, no key of a tame row is either. Elements that stand for no expert
-    // get -inf; without groups they come last, and so lose every tie.
+    // Without NaN here, no key of a tame row is NaN. Elements that stand for no expert get -inf;
+    // without groups they come last, and so lose every tie.
     ForEach([&](int i) {
-      bias[i] = i < count_ ? Ranked(args_.on_logits ? scores[i] : bias[i]) : -INFINITY;
+      bias[i] = i < count_ ? fmaxf(args_.on_logits ? scores[i] : bias[i], -INFINITY) : -INFINITY;
     });
     const bool tame = lane::AllTame(scores);
     uint32_t not_finite = 0;
@@ -117,13 +114,15 @@ class RegisterRow {
       Score<false>(scores);
     }
     Values ranked;
-    if (MOEROUTE_MOSTLY(tame && args_.rounding == DType::kFloat32)) {
+    // A computed score is never -0, and so neither is its key.
+    if (MOEROUTE_MOSTLY(tame && args_.rounding == DType::kFloat32 &&
+                        args_.scoring != ScoringFunc::kNone)) {
       ForEach([&](int i) { ranked[i] = lane::Fma(share, scores[i], bias[i]); });
     } else {
       lane::RoundAll(args_, scores);
       ForEach([&](int i) { ranked[i] = lane::Fma(share, scores[i], bias[i]); });
       lane::RoundAll(args_, ranked);
-      ForEach([&](int i) { ranked[i] = Ranked(ranked[i]); });
+      ForEach([&](int i) { ranked[i] = fmaxf(ranked[i], -INFINITY) + 0.0F; });
     }
 
     bool kept = true;
@@ -145,7 +144,7 @@ class RegisterRow {
         return false;
     }
     picks_.Offer(scores, keys);
-    picks_.Pick(kept ? keys[0] : kExcluded);
+    picks_.Pick(kept ? keys[0] : kExcluded, keys[1]);
     return true;
   }
 

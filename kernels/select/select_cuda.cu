@@ -24,7 +24,8 @@ __global__ void __launch_bounds__(kSelectWarpsPerBlock* kWarpSize,
   const int row = blockIdx.x * kSelectWarpsPerBlock + warp;
   if (row >= args.rows) return;
   AwaitEarlierKernels(launch.leaves_room);
-  T::Write(args, layout, shared, row, launch.id_copy);
+  typename T::Row selector(args, layout, shared, row);
+  T::Write(args, selector, row, launch.id_copy);
 }
 
 }  // namespace

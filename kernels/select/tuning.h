@@ -15,7 +15,11 @@ struct SelectTuning {
   // Other than kNone, the kernel is compiled for just this function and for usual arguments. Each
   // choice that is left to run time costs a lone warp about 30 ns.
   ScoringFunc scoring = ScoringFunc::kNone;
-  bool grouped = false;  // In five to eight groups.
+  enum Ranking {
+    kFlat,
+    kGrouped,
+    kOnLogits
+  } ranking = kFlat;  // kGrouped: in five to eight groups.
 
   constexpr bool specialised() const { return scoring != ScoringFunc::kNone; }
   // At least so many must fit, which bounds a thread's registers.
@@ -25,14 +29,17 @@ struct SelectTuning {
 // A call gets the first row that fits it.
 inline constexpr auto kSelectTunings = [] {
   using enum ScoringFunc;
+  using enum SelectTuning::Ranking;
   return std::to_array<SelectTuning>({
-      {4, kSigmoid},  // Up to 128 experts: GLM-4.5-Air, Llama 4.
-      {4, kSoftmax},  // Qwen3, Mixtral, gpt-oss.
+      {4, kSigmoid},             // Up to 128 experts: GLM-4.5-Air.
+      {4, kSoftmax},             // Qwen3, Mixtral.
+      {4, kSigmoid, kOnLogits},  // Llama 4.
+      {4, kSoftmax, kOnLogits},  // gpt-oss.
       {4},
-      {8, kSigmoid, true},  // 256: DeepSeek-V3.
-      {8, kSoftmax, true},  // DeepSeek-V2.
-      {8, kSigmoid},        // GLM, MiniMax.
-      {8, kSqrtSoftplus},   // DeepSeek-V4-Flash.
+      {8, kSigmoid, kGrouped},  // 256: DeepSeek-V3.
+      {8, kSoftmax, kGrouped},  // DeepSeek-V2.
+      {8, kSigmoid},            // GLM, MiniMax.
+      {8, kSqrtSoftplus},       // DeepSeek-V4-Flash.
       {8},
       {12, kSigmoid},       // 384: Kimi K2.
       {12, kSqrtSoftplus},  // DeepSeek-V4-Pro.
@@ -63,13 +70,14 @@ template <class Args, class Layout, class Fix>
 MOEROUTE_SHARED void ForAssumptions(SelectTuning tuning, Args& args, Layout& layout, Fix fix) {
   if (!tuning.specialised()) return;
   fix(args.scoring, tuning.scoring);
-  fix(args.grouped, tuning.grouped);
+  const bool grouped = tuning.ranking == SelectTuning::kGrouped;
+  fix(args.grouped, grouped);
+  fix(args.on_logits, tuning.ranking == SelectTuning::kOnLogits);
   fix(args.rounding, DType::kFloat32);
   fix(args.bias.dtype, DType::kFloat32);
-  fix(layout.log2_lanes_per_group, tuning.grouped ? 2 : 5);
+  fix(layout.log2_lanes_per_group, grouped ? 2 : 5);
   fix(layout.logits_aligned, true);
   fix(layout.bias_aligned, true);
-  if (tuning.per_lane > 4) fix(args.on_logits, false);
 }
 
 inline RowLayout ChooseRowLayout(const SelectArgs& args, bool may_specialise = true) {

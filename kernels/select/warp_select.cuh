@@ -21,11 +21,9 @@ struct Tuned {
     if constexpr (kCopy.specialised()) __builtin_assume(args.topk <= kWarpSize);
   }
 
-  // The warp writes one row. `shared` is its own; `id_copy` is as RowWriter's.
-  static __device__ __forceinline__ void Write(const SelectArgs& args, const RowLayout& layout,
-                                               char* shared, int row, int32_t* id_copy) {
-    // Every load is under way before the first is waited for.
-    Row selector(args, layout, shared, row);
+  // The warp writes the row that `selector` was made for. `id_copy` is as RowWriter's.
+  static __device__ __forceinline__ void Write(const SelectArgs& args, Row& selector, int row,
+                                               int32_t* id_copy) {
     const RowWriter out(args, row, row < LiveRows(args.live_rows, args.rows), id_copy);
     selector.Write(out);
     if (MOEROUTE_RARELY(args.topk < args.columns)) {
