@@ -12,15 +12,17 @@ on() {
 }
 cpp='*.cc *.h *.cu *.cuh'
 starlark='*BUILD *.bzl WORKSPACE'
+# The first three ask for files of rules_cc that bazel/offline.bzl has no stand-ins for.
+warnings=-native-cc-common,-native-cc-info,-native-cc-shared-library,-function-docstring-args
 
 if [ "${2:-}" = --fix ]; then
   on "$cpp" clang-format -i
-  on "$starlark" buildifier -lint=fix
+  on "$starlark" buildifier -lint=fix -warnings="$warnings"
   ruff format --quiet
   ruff check --quiet --fix
 fi
 on "$cpp" clang-format --dry-run --Werror
-on "$starlark" buildifier -mode=check -lint=warn -warnings=-function-docstring,-function-docstring-args,-function-docstring-return
+on "$starlark" buildifier -mode=check -lint=warn -warnings="$warnings"
 on 'run .ci/run *.sh' shellcheck --external-sources
 ruff format --check --quiet
 ruff check --quiet

@@ -2,7 +2,14 @@ load("@rules_cc//cc:defs.bzl", "cc_binary")
 
 cc_binary(
     name = "moeroute-bench",
-    srcs = glob(["*.cc", "*.h"]),
+    srcs = glob([
+        "*.cc",
+        "*.h",
+    ]),
     visibility = ["//:product"],
-    deps = ["//proto:wire", "//tests:support", "@conda//:hwy"],
+    deps = [
+        "//proto:wire",
+        "//tests:support",
+        "@conda//:hwy",
+    ],
 )

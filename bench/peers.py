@@ -56,10 +56,21 @@ def disagreement(name: str, theirs: Outputs, ours: Outputs) -> float:
     return float((comparable(name, theirs) - expected).abs().sum() / expected.sum())
 
 
+def print_table(name: str, rows: dict[str, dict[int, float]]) -> None:
+    sizes = list(rows["moeroute"])
+    print(f"\n| {name}, microseconds a call", *sizes, sep=" | ", end=" |\n")
+    print("|---|" + "--:|" * len(sizes))
+    for label, times in rows.items():
+        cells = (f"{times[size]:.1f}" if size in times else "" for size in sizes)
+        print(f"| {label}", *cells, sep=" | ", end=" |\n")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, help="where to write the tables")
-    parser.add_argument("--peers", nargs="*", choices=CONTENDERS, default=CONTENDERS, help="default: all")
+    parser.add_argument(
+        "--peers", nargs="*", choices=CONTENDERS, default=CONTENDERS, help="default: all"
+    )
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this needs a GPU, and torch finds none")
@@ -81,17 +92,16 @@ def main() -> None:
                 if (name == PLAN) == (tokens in TOKENS):
                     continue
                 if (share := disagreement(name, call(), ours[tokens][name]())) > 0.02:
-                    print(f"{label} is left out of {name} at {tokens} tokens: {share:.0%} of it differs.")
+                    print(f"{label} is left out: {share:.0%} of {name} differs at {tokens} tokens.")
                     continue
                 tables.setdefault(name, {}).setdefault(label, {})[tokens] = time_call(call)
 
     for name, rows in tables.items():
-        sizes = list(rows["moeroute"])
-        print(f"\n| {name}, microseconds a call | {' | '.join(map(str, sizes))} |\n|---|{'--:|' * len(sizes)}")
-        for label, times in rows.items():
-            print(f"| {label} | {' | '.join(f'{times[size]:.1f}' if size in times else '' for size in sizes)} |")
+        print_table(name, rows)
     if arguments.json:
-        arguments.json.write_text(json.dumps({"gpu": torch.cuda.get_device_name(), "tables": tables}))
+        arguments.json.write_text(
+            json.dumps({"gpu": torch.cuda.get_device_name(), "tables": tables})
+        )
 
 
 if __name__ == "__main__":

@@ -2,8 +2,25 @@ load("@rules_cc//cc:defs.bzl", "cc_library")
 
 cc_library(
     name = "client",
-    srcs = glob(["*.cc", "*.h"], exclude = ["router.h", "shared_memory.h"]),
-    hdrs = ["router.h", "shared_memory.h"],
+    srcs = glob(
+        [
+            "*.cc",
+            "*.h",
+        ],
+        exclude = [
+            "router.h",
+            "shared_memory.h",
+        ],
+    ),
+    hdrs = [
+        "router.h",
+        "shared_memory.h",
+    ],
     visibility = ["//visibility:public"],
-    deps = ["//kernels/engine", "//memory", "//memory:descriptor_socket", "//proto:wire"],
+    deps = [
+        "//kernels/engine",
+        "//memory",
+        "//memory:descriptor_socket",
+        "//proto:wire",
+    ],
 )

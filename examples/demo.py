@@ -20,16 +20,26 @@ def check(routes: moeroute.Routes, logits: NDArray[np.float32], bias: NDArray[np
     ids = np.argsort(-keys.reshape(TOKENS, -1), kind="stable")[:, :TOPK]
     weights = np.take_along_axis(scores, ids, 1)
     np.testing.assert_array_equal(routes.ids, ids)
-    np.testing.assert_allclose(routes.weights, SCALE * weights / weights.sum(1, keepdims=True), 1e-5)
+    np.testing.assert_allclose(
+        routes.weights, SCALE * weights / weights.sum(1, keepdims=True), 1e-5
+    )
     listed = routes.sorted_token_ids[routes.sorted_token_ids < ids.size]
     np.testing.assert_array_equal(listed, np.argsort(ids, axis=None, kind="stable"))
 
 
 def main() -> None:
-    config = moeroute.RouterConfig(num_experts=EXPERTS, topk=TOPK, num_expert_group=GROUPS, topk_group=KEPT, scoring_func="sigmoid", renormalize=True, routed_scaling_factor=SCALE)
+    config = moeroute.RouterConfig(
+        num_experts=EXPERTS,
+        topk=TOPK,
+        num_expert_group=GROUPS,
+        topk_group=KEPT,
+        scoring_func="sigmoid",
+        renormalize=True,
+        routed_scaling_factor=SCALE,
+    )
     random = np.random.default_rng(0)
     logits = random.standard_normal((TOKENS, EXPERTS), np.float32)
-    bias = random.standard_normal(EXPERTS, np.float32) / 10
+    bias = random.normal(0, 0.1, EXPERTS).astype(np.float32)
 
     with tempfile.TemporaryDirectory() as folder:
         address = f"unix:{folder}/server.sock"
@@ -44,10 +54,13 @@ def main() -> None:
                 server.terminate()
 
     for token in range(3):
-        print(f"token {token}: experts {routes.ids[token]}, weights {routes.weights[token].round(2)}")
+        print(
+            f"token {token}: experts {routes.ids[token]}, weights {routes.weights[token].round(2)}"
+        )
     for block in range(3):
         listed = routes.sorted_token_ids[block * BLOCK :][:BLOCK]
-        print(f"block {block}: expert {routes.experts_ids[block]}, tokens {listed[listed < TOKENS * TOPK] // TOPK}")
+        tokens = listed[listed < TOKENS * TOPK] // TOPK
+        print(f"block {block}: expert {routes.experts_ids[block]}, tokens {tokens}")
     check(routes, logits, bias)
     print(f"\nThe routes of all {TOKENS} tokens match NumPy's.")
 

@@ -14,7 +14,15 @@ from torch import Tensor
 import moeroute
 
 TOKENS, HIDDEN, EXPERTS, TOPK, BLOCK = 128, 64, 256, 8, 16
-CONFIG = moeroute.RouterConfig(num_experts=EXPERTS, topk=TOPK, num_expert_group=8, topk_group=4, scoring_func="sigmoid", renormalize=True, routed_scaling_factor=2.5)
+CONFIG = moeroute.RouterConfig(
+    num_experts=EXPERTS,
+    topk=TOPK,
+    num_expert_group=8,
+    topk_group=4,
+    scoring_func="sigmoid",
+    renormalize=True,
+    routed_scaling_factor=2.5,
+)
 
 
 def grouped_layer(hidden: Tensor, experts: Tensor, routes: moeroute.Routes) -> Tensor:
@@ -48,9 +56,12 @@ def main() -> None:
         routes = router.route(CONFIG, logits, bias, block_size=BLOCK)
 
     actual = grouped_layer(hidden, experts, routes)
-    expected = torch.stack([plain_layer(hidden[t], experts, logits[t], bias) for t in range(TOKENS)])
+    expected = torch.stack(
+        [plain_layer(hidden[t], experts, logits[t], bias) for t in range(TOKENS)]
+    )
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
-    print(f"On {actual.device}, the grouped GEMM matches the plain layer to {(actual - expected).abs().max():.1e}.")
+    error = (actual - expected).abs().max()
+    print(f"On {actual.device}, the grouped GEMM matches the plain layer to {error:.1e}.")
 
 
 if __name__ == "__main__":

@@ -4,9 +4,22 @@ package(default_visibility = ["//:product"])
 
 cc_library(
     name = "memory",
-    srcs = ["cuda_ipc.cc", "cuda_vmm.cc", "host.cc", "region.cc"],
-    hdrs = ["cuda_ipc.h", "cuda_vmm.h", "host.h", "region.h"],
-    deps = [":descriptor", "//kernels/cuda:runtime"],
+    srcs = [
+        "cuda_ipc.cc",
+        "cuda_vmm.cc",
+        "host.cc",
+        "region.cc",
+    ],
+    hdrs = [
+        "cuda_ipc.h",
+        "cuda_vmm.h",
+        "host.h",
+        "region.h",
+    ],
+    deps = [
+        ":descriptor",
+        "//kernels/cuda:runtime",
+    ],
 )
 
 cc_library(
@@ -18,5 +31,8 @@ cc_library(
     name = "descriptor_socket",
     srcs = ["descriptor_socket.cc"],
     hdrs = ["descriptor_socket.h"],
-    deps = [":descriptor", "//kernels:status"],
+    deps = [
+        ":descriptor",
+        "//kernels:status",
+    ],
 )

@@ -5,14 +5,31 @@ package(default_visibility = ["//:product"])
 
 exports_files(["routing.proto"])
 
-cc_grpc_library(name = "routing", src = "routing.proto")
+cc_grpc_library(
+    name = "routing",
+    src = "routing.proto",
+)
 
 # Nothing calls it, but reflection needs the descriptor to list gRPC's own health service.
-cc_grpc_library(name = "health", src = "health.proto", alwayslink = True)
+cc_grpc_library(
+    name = "health",
+    src = "health.proto",
+    alwayslink = True,
+)
 
 cc_library(
     name = "wire",
-    srcs = ["address.cc", "convert.cc"],
-    hdrs = ["address.h", "convert.h", "wire_limits.h"],
-    deps = [":routing", "//kernels/engine"],
+    srcs = [
+        "address.cc",
+        "convert.cc",
+    ],
+    hdrs = [
+        "address.h",
+        "convert.h",
+        "wire_limits.h",
+    ],
+    deps = [
+        ":routing",
+        "//kernels/engine",
+    ],
 )

@@ -2,18 +2,42 @@ load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library")
 
 cc_library(
     name = "session",
-    srcs = ["reaper.cc", "session.cc", "session_listener.cc"],
-    hdrs = ["reaper.h", "session.h", "session_listener.h"],
+    srcs = [
+        "reaper.cc",
+        "session.cc",
+        "session_listener.cc",
+    ],
+    hdrs = [
+        "reaper.h",
+        "session.h",
+        "session_listener.h",
+    ],
     visibility = ["//tests:__subpackages__"],
-    deps = ["//kernels/engine", "//memory", "//memory:descriptor_socket", "//proto:wire", "@conda//:spdlog"],
+    deps = [
+        "//kernels/engine",
+        "//memory",
+        "//memory:descriptor_socket",
+        "//proto:wire",
+        "@conda//:spdlog",
+    ],
 )
 
 cc_library(
     name = "server",
-    srcs = ["executor.cc", "executor.h", "server.cc", "service.cc", "service.h"],
+    srcs = [
+        "executor.cc",
+        "executor.h",
+        "server.cc",
+        "service.cc",
+        "service.h",
+    ],
     hdrs = ["server.h"],
     visibility = ["//visibility:public"],
-    deps = [":session", "//proto:health", "@conda//:grpc++_reflection"],
+    deps = [
+        ":session",
+        "//proto:health",
+        "@conda//:grpc++_reflection",
+    ],
 )
 
 cc_binary(

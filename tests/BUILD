@@ -12,16 +12,28 @@ cc_library(
     srcs = glob(["support/*.cc"]),
     hdrs = glob(["support/*.h"]),
     visibility = ["//bench:__pkg__"],
-    deps = [":reference", "//client"],
+    deps = [
+        ":reference",
+        "//client",
+    ],
 )
 
 # One program, so that the bundle carries the kernels once more rather than once a suite.
 cc_test(
     name = "moeroute-tests",
     size = "large",
-    srcs = glob(["*.cc", "conformance/*", "service/*"]),
+    srcs = glob([
+        "*.cc",
+        "conformance/*",
+        "service/*",
+    ]),
     data = ["//server:moeroute-server"],
     env = {"MOEROUTE_SERVER": "$(rootpath //server:moeroute-server)"},
     visibility = ["//:product"],
-    deps = [":support", "//server", "@conda//:gtest", "@conda//:hwy"],
+    deps = [
+        ":support",
+        "//server",
+        "@conda//:gtest",
+        "@conda//:hwy",
+    ],
 )

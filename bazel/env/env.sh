@@ -28,7 +28,7 @@ micromamba_create() {
 
 # Prints the prefix of environment $1 (build or check), installing it on first use.
 environment() {
-  local lock="$root/bazel/env/$1.txt" prefix
+  local lock="${root:?}/bazel/env/$1.txt" prefix
   prefix="$cache/$1-$(sha256sum <"$lock" | cut -c1-12)"
   mkdir -p "$cache"
   (

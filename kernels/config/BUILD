@@ -11,6 +11,9 @@ cc_library(
 
 cc_library(
     name = "config",
-    srcs = glob(["*.cc", "model_*.h"]),
+    srcs = glob([
+        "*.cc",
+        "model_*.h",
+    ]),
     deps = ["//kernels/topk"],
 )

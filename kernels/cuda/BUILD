@@ -13,5 +13,9 @@ cc_library(
     srcs = ["runtime.cc"],
     hdrs = ["runtime.h"],
     visibility = ["//:product"],
-    deps = ["//kernels:status", "//kernels:tensor", "@conda//:cudart"],
+    deps = [
+        "//kernels:status",
+        "//kernels:tensor",
+        "@conda//:cudart",
+    ],
 )

@@ -2,8 +2,17 @@ load("@rules_cc//cc:defs.bzl", "cc_library")
 
 cc_library(
     name = "engine",
-    srcs = glob(["*.cc"]) + ["cuda_backend.h", "scratch.h"],
-    hdrs = ["backend.h", "call.h", "operator.h", "plan.h", "tensor_memory.h"],
+    srcs = glob(["*.cc"]) + [
+        "cuda_backend.h",
+        "scratch.h",
+    ],
+    hdrs = [
+        "backend.h",
+        "call.h",
+        "operator.h",
+        "plan.h",
+        "tensor_memory.h",
+    ],
     visibility = ["//:product"],
     deps = [
         "//kernels/config",

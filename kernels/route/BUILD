@@ -18,7 +18,16 @@ cuda_library(
 
 cc_library(
     name = "route",
-    srcs = ["fields.cc", "route.cc"],
+    srcs = [
+        "fields.cc",
+        "route.cc",
+    ],
     hdrs = ["route.h"],
-    deps = ["//kernels/align", "//kernels/balanced", "//kernels/dispatch", "//kernels/placement", "//kernels/topk"],
+    deps = [
+        "//kernels/align",
+        "//kernels/balanced",
+        "//kernels/dispatch",
+        "//kernels/placement",
+        "//kernels/topk",
+    ],
 )

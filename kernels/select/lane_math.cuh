@@ -76,14 +76,12 @@ MOEROUTE_SCORING void ScoreEach(const SelectArgs& args, float (&values)[kSize]) 
   if (args.scoring == ScoringFunc::kSigmoid) {
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
-      values[i] = kTame ? Sigmoid<true>(values[i])
-                        : ElementScore<ScoringFunc::kSigmoid>(values[i], args.grouped);
+      values[i] = ElementScore<ScoringFunc::kSigmoid, kTame>(values[i], args.grouped);
     }
   } else if (args.scoring == ScoringFunc::kSqrtSoftplus) {
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
-      values[i] = kTame ? SqrtSoftplus<true>(values[i])
-                        : ElementScore<ScoringFunc::kSqrtSoftplus>(values[i], args.grouped);
+      values[i] = ElementScore<ScoringFunc::kSqrtSoftplus, kTame>(values[i], args.grouped);
     }
   }
 }

@@ -70,9 +70,11 @@ MOEROUTE_SCORING void AddSoftmaxTerm(Float term, Int& coarse, Int& fine) {
 
 // The score of any logit under an element-wise scoring function. Under grouped_topk's rules a NaN
 // stays NaN, and so ranks last; otherwise a score that would not be finite is 0.
-template <ScoringFunc kScoring>
+template <ScoringFunc kScoring, bool kTame>
 MOEROUTE_SCORING Float ElementScore(Float x, bool grouped) {
-  if constexpr (kScoring == ScoringFunc::kSigmoid) {
+  if constexpr (kTame) {
+    return kScoring == ScoringFunc::kSigmoid ? Sigmoid<true>(x) : SqrtSoftplus<true>(x);
+  } else if constexpr (kScoring == ScoringFunc::kSigmoid) {
     return IfThenElse(Eq(x, x), Sigmoid<false>(x), grouped ? x : Splat(0.0F));
   } else {
     static_assert(kScoring == ScoringFunc::kSqrtSoftplus);

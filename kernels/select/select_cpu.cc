@@ -2,9 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
-#include <cstring>
-#include <numeric>
 
 #include "kernels/size_limits.h"
 
@@ -28,7 +27,10 @@ namespace {
 class RowSelector {
  public:
   explicit RowSelector(const SelectArgs& args)
-      : args_(args), experts_(args.experts), padded_(CeilDiv(experts_, kLanes) * kLanes) {
+      : args_(args),
+        experts_(args.experts),
+        padded_(Padded(experts_)),
+        group_size_(experts_ / args.groups) {
     if (args.bias.data == nullptr) {
       std::fill_n(bias_, padded_, 0.0F);
     } else {
@@ -38,14 +40,14 @@ class RowSelector {
   }
 
   void Write(const RowWriter& out) {
-    Widen(args_.logits, out.row() * args_.logits_stride, logits_);
-    Score();
+    const float largest = Widen(args_.logits, out.row() * args_.logits_stride, logits_);
+    largest < kTameLimit ? Score<true>() : Score<false>();
     const int topk = args_.topk;
     if (args_.source == Source::kHashed) {
       for (int slot = 0; slot < topk; ++slot) {
         picks_[slot] = out.masked() ? -1 : HashedExpert(args_, out.row(), slot);
       }
-    } else if (!Rank()) {
+    } else if (!Rank(IsFinite(largest))) {
       for (int slot = 0; slot < topk; ++slot) out.Routed(slot, slot, UniformWeight(args_));
       return;
     }
@@ -58,33 +60,44 @@ class RowSelector {
   }
 
  private:
-  template <class Narrow>
-  void WidenFrom(const Narrow* from, float* to) const {
-    const hn::Rebind<Narrow, FloatTag> narrow;
-    int e = 0;
-    for (; e + kLanes <= experts_; e += kLanes) {
-      hn::Store(hn::PromoteTo(kFloats, hn::LoadU(narrow, from + e)), kFloats, to + e);
+  template <class Element>
+  static Float LoadAsFloats(const Element* from) {
+    if constexpr (std::is_same_v<Element, float>) {
+      return hn::LoadU(kFloats, from);
+    } else if constexpr (std::is_same_v<Element, hwy::float16_t> && HWY_TARGET > HWY_AVX2) {
+      // Highway's emulation of this conversion does not keep infinities and NaN.
+      std::array<float, kLanes> lanes;
+      for (int i = 0; i < kLanes; ++i) lanes[i] = Floats{from, DType::kFloat16}[i];
+      return hn::LoadU(kFloats, lanes.data());
+    } else {
+      return hn::PromoteTo(kFloats, hn::LoadU(hn::Rebind<Element, FloatTag>(), from));
     }
-    if (e == experts_) return;
-    std::array<Narrow, kLanes> tail = {};
-    std::copy(from + e, from + experts_, tail.begin());
-    hn::Store(hn::PromoteTo(kFloats, hn::LoadU(narrow, tail.data())), kFloats, to + e);
   }
 
-  // Copies one row as float32. The padding is -inf, which adds nothing to a softmax.
-  void Widen(const Floats& from, int64_t offset, float* to) const {
-    if (from.dtype == DType::kFloat32) {
-      std::copy_n(static_cast<const float*>(from.data) + offset, experts_, to);
-    } else if (from.dtype == DType::kBfloat16) {
-      WidenFrom(static_cast<const hwy::bfloat16_t*>(from.data) + offset, to);
-    } else {
-#if HWY_TARGET <= HWY_AVX2
-      WidenFrom(static_cast<const hwy::float16_t*>(from.data) + offset, to);
-#else  // Highway's emulation of this conversion does not keep infinities and NaN.
-      for (int e = 0; e < experts_; ++e) to[e] = from[offset + e];
-#endif
+  template <class Element>
+  float WidenFrom(const void* data, int64_t offset, float* to) const {
+    const Element* from = static_cast<const Element*>(data) + offset;
+    Int largest = hn::Zero(kInts);
+    const auto widen = [&](const Element* source, float* target) {
+      const Float x = LoadAsFloats(source);
+      hn::Store(x, kFloats, target);
+      largest = Max(largest, Bits(Abs(x)));
+    };
+    const int whole = experts_ & -kLanes;
+    for (int e = 0; e < whole; e += kLanes) widen(from + e, to + e);
+    if (whole < experts_) {
+      std::array<Element, kLanes> tail;
+      for (int i = 0; i < kLanes; ++i) tail[i] = from[std::min(whole + i, experts_ - 1)];
+      widen(tail.data(), to + whole);
     }
-    std::fill(to + experts_, to + padded_, -HUGE_VALF);
+    return BitsAs<float>(hn::ReduceMax(kInts, largest));
+  }
+
+  // Copies one row as float32, padded with its last value. Returns the largest magnitude, or NaN.
+  float Widen(const Floats& from, int64_t offset, float* to) const {
+    if (from.dtype == DType::kFloat32) return WidenFrom<float>(from.data, offset, to);
+    if (from.dtype == DType::kBfloat16) return WidenFrom<hwy::bfloat16_t>(from.data, offset, to);
+    return WidenFrom<hwy::float16_t>(from.data, offset, to);
   }
 
   void RoundAll(float* values) const {
@@ -92,96 +105,121 @@ class RowSelector {
     for (int e = 0; e < experts_; ++e) values[e] = RoundTo(args_.rounding, values[e]);
   }
 
-  template <ScoringFunc kScoring>
-  void ScoreEach() {
-    const bool grouped = args_.grouped;
-    for (int e = 0; e < padded_; e += kLanes) {
-      hn::Store(ElementScore<kScoring>(hn::Load(kFloats, logits_ + e), grouped), kFloats,
-                scores_ + e);
-    }
+  template <class Function>
+  void ScoreEach(Function score) {
+    const int padded = padded_;
+    for (int e = 0; e < padded; e += kLanes)
+      hn::Store(score(hn::Load(kFloats, logits_ + e)), kFloats, scores_ + e);
   }
 
+  template <bool kTame>
   void Softmax() {
     Float largest = Splat(-HUGE_VALF);
     for (int e = 0; e < padded_; e += kLanes) {
       const Float x = hn::Load(kFloats, logits_ + e);
-      largest = Max(largest, IfThenElse(Eq(x, x), x, Splat(HUGE_VALF)));
+      largest = Max(largest, kTame ? x : IfThenElse(Eq(x, x), x, Splat(HUGE_VALF)));
     }
     const float shift = hn::ReduceMax(kFloats, largest);
     if (!IsFinite(shift)) {
       std::fill_n(scores_, padded_, 0.0F);
       return;
     }
+    ScoreEach([shift](Float x) { return Exp<kTame>(Sub(x, Splat(shift))); });
+    std::fill(scores_ + experts_, scores_ + padded_, 0.0F);
     Int coarse = hn::Zero(kInts);
     Int fine = hn::Zero(kInts);
-    for (int e = 0; e < padded_; e += kLanes) {
-      const Float term = Exp<false>(Sub(hn::Load(kFloats, logits_ + e), Splat(shift)));
-      AddSoftmaxTerm(term, coarse, fine);
-      hn::Store(term, kFloats, scores_ + e);
-    }
+    for (int e = 0; e < padded_; e += kLanes)
+      AddSoftmaxTerm(hn::Load(kFloats, scores_ + e), coarse, fine);
     const Float factor = Splat(1.0F / SoftmaxSum(WrappedSum(coarse), WrappedSum(fine), padded_));
     for (int e = 0; e < padded_; e += kLanes) {
       hn::Store(Mul(hn::Load(kFloats, scores_ + e), factor), kFloats, scores_ + e);
     }
   }
 
+  template <bool kTame>
   void Score() {
+    using enum ScoringFunc;
+    const bool grouped = args_.grouped;
     switch (args_.scoring) {
-      case ScoringFunc::kNone: std::copy_n(logits_, padded_, scores_); break;
-      case ScoringFunc::kSigmoid: ScoreEach<ScoringFunc::kSigmoid>(); break;
-      case ScoringFunc::kSoftmax: Softmax(); break;
-      case ScoringFunc::kSqrtSoftplus: ScoreEach<ScoringFunc::kSqrtSoftplus>(); break;
+      case kNone: ScoreEach([](Float x) { return x; }); break;
+      case kSigmoid:
+        ScoreEach([grouped](Float x) { return ElementScore<kSigmoid, kTame>(x, grouped); });
+        break;
+      case kSoftmax: Softmax<kTame>(); break;
+      case kSqrtSoftplus:
+        ScoreEach([grouped](Float x) { return ElementScore<kSqrtSoftplus, kTame>(x, grouped); });
+        break;
     }
     RoundAll(scores_);
   }
 
-  // Fills keys_, and returns whether every logit is finite.
-  bool MakeKeys() {
-    const float* ranked = args_.on_logits ? logits_ : scores_;
-    auto finite = hn::FirstN(kFloats, kLanes);
-    for (int e = 0; e < padded_; e += kLanes) {
-      const Float key = Add(hn::Load(kFloats, ranked + e), hn::Load(kFloats, bias_ + e));
-      hn::Store(KeysOf(key), kInts, keys_ + e);
-      finite = hn::And(finite, hn::IsFinite(hn::Load(kFloats, logits_ + e)));
-    }
-    if (args_.rounding != DType::kFloat32) {
-      for (int e = 0; e < experts_; ++e)
-        keys_[e] = KeyOf(RoundTo(args_.rounding, ValueOf(keys_[e])));
-    }
-    std::fill(keys_ + experts_, keys_ + padded_, kExcluded);
-    return hn::AllTrue(kFloats, finite);
+  void RoundKeys(int32_t* keys, int count) const {
+    if (args_.rounding == DType::kFloat32) return;
+    for (int i = 0; i < count; ++i) keys[i] = KeyOf(RoundTo(args_.rounding, ValueOf(keys[i])));
   }
 
-  // Excludes the experts of dropped groups. False if a kept group scores -inf.
-  bool KeepBestGroups() {
+  void MakeKeys() {
+    const float* ranked = args_.on_logits ? logits_ : scores_;
+    const int padded = padded_;
+    for (int e = 0; e < padded; e += kLanes) {
+      hn::Store(KeysOf(Add(hn::Load(kFloats, ranked + e), hn::Load(kFloats, bias_ + e))), kInts,
+                keys_ + e);
+    }
+    RoundKeys(keys_, experts_);
+  }
+
+  // A bit for each group that is kept; 0 if one of them scores -inf.
+  uint32_t BestGroups() const {
     const int groups = args_.groups;
-    const int size = experts_ / groups;
-    alignas(64) std::array<int32_t, kMaxGroups> group_keys;
-    alignas(64) std::array<int32_t, kMaxGroups> ranks;
-    group_keys.fill(kExcluded);
-    for (ptrdiff_t g = 0; g < groups; ++g) {
-      const auto [best, second] = BestTwo(keys_ + g * size, size);
-      group_keys[g] = GroupKey(args_, best, second);
+    alignas(64) std::array<int32_t, size_t{kMaxGroups + 1} * kLanes> best;
+    alignas(64) std::array<int32_t, size_t{kMaxGroups + 1} * kLanes> second;
+    BestTwoOfEach(keys_, groups, group_size_, best.data(), second.data());
+    for (int g = 0; args_.top2_sum && g < groups; g += kLanes) {
+      hn::Store(
+          KeysOf(Add(ValuesOf(hn::Load(kInts, &best[g])), ValuesOf(hn::Load(kInts, &second[g])))),
+          kInts, &best[g]);
     }
-    RankByCounting(group_keys.data(), groups, ranks.data());
-    for (ptrdiff_t g = 0; g < groups; ++g) {
-      const bool kept = ranks[g] < args_.groups_kept;
-      if (kept & (group_keys[g] == kKeyOfMinusInfinity)) return false;
-      CapKeys(keys_ + g * size, size, kept ? INT32_MAX : kExcluded);
+    RoundKeys(best.data(), groups);
+    uint32_t kept = 0;
+    for (int g = 0; g < groups; g += kLanes) {
+      const auto keep =
+          hn::And(hn::FirstN(kInts, groups - g),
+                  Lt(RanksOf(best.data(), g, groups), hn::Set(kInts, args_.groups_kept)));
+      if (!hn::AllFalse(kInts, hn::And(keep, Eq(hn::Load(kInts, &best[g]),
+                                                hn::Set(kInts, kKeyOfMinusInfinity)))))
+        return 0;
+      kept |= static_cast<uint32_t>(hn::BitsFromMask(kInts, keep)) << g;
     }
-    return true;
+    return kept;
+  }
+
+  bool PickFrom(int32_t* keys, int count) {
+    std::fill(keys + count, keys + Padded(count), kExcluded);
+    return PickTopKeys(keys, Padded(count), args_.topk, picks_);
   }
 
   // Fills picks_. False if the row takes grouped_topk's fallback.
-  bool Rank() {
-    const bool all_finite = MakeKeys();
-    if (args_.grouped) {
-      if (!KeepBestGroups()) return false;
-      for (int e = 0; !all_finite && e < experts_; ++e) {
-        if (!IsFinite(logits_[e])) keys_[e] = kExcluded;
+  bool Rank(bool all_finite) {
+    MakeKeys();
+    if (!args_.grouped) return PickFrom(keys_, experts_);
+    uint32_t kept = BestGroups();
+    if (kept == 0) return false;
+    for (int e = 0; !all_finite && e < experts_; ++e) {
+      if (!IsFinite(logits_[e])) keys_[e] = kExcluded;
+    }
+    // Lines up the kept groups' keys.
+    const int size = group_size_;
+    int count = 0;
+    for (int left = args_.groups_kept; left > 0; --left, kept &= kept - 1, count += size) {
+      const int first = std::countr_zero(kept) * size;
+      for (int i = 0; i < size; i += kLanes) {
+        hn::StoreU(hn::LoadU(kInts, keys_ + first + i), kInts, kept_keys_ + count + i);
+        hn::StoreU(hn::Iota(kInts, first + i), kInts, kept_ids_ + count + i);
       }
     }
-    return PickTopKeys(keys_, padded_, args_.topk, picks_);
+    if (!PickFrom(kept_keys_, count)) return false;
+    for (int slot = 0; slot < args_.topk; ++slot) picks_[slot] = kept_ids_[picks_[slot]];
+    return true;
   }
 
   static constexpr int kRoom = kMaxExperts + 16;  // A vector may start at any expert.
@@ -189,10 +227,13 @@ class RowSelector {
   const SelectArgs& args_;
   const int experts_;
   const int padded_;
+  const int group_size_;
   alignas(64) float bias_[kRoom];
   alignas(64) float logits_[kRoom];
   alignas(64) float scores_[kRoom];
   alignas(64) int32_t keys_[kRoom];
+  alignas(64) int32_t kept_keys_[kRoom];
+  alignas(64) int32_t kept_ids_[kRoom];
   alignas(64) int32_t picks_[kRoom];
 };
 

@@ -48,8 +48,14 @@ HWY_INLINE uint32_t WrappedSum(Int x) {
   return hn::ReduceSum(unsigned_ints, hn::BitCast(unsigned_ints, x));
 }
 
+HWY_INLINE Int FlipNegative(Int x) {
+  return hn::IfNegativeThenElse(x, Sub(hn::Set(kInts, INT32_MIN), x), x);
+}
+
 // KeyOf(), lane by lane.
 HWY_INLINE Int KeysOf(Float x) {
-  const Int bits = Bits(IfThenElse(Eq(x, x), x, Splat(-HUGE_VALF)));
-  return hn::IfNegativeThenElse(bits, Sub(hn::Set(kInts, INT32_MIN), bits), bits);
+  return FlipNegative(Bits(IfThenElse(Eq(x, x), x, Splat(-HUGE_VALF))));
 }
+
+// ValueOf(), lane by lane.
+HWY_INLINE Float ValuesOf(Int keys) { return FromBits(FlipNegative(keys)); }

@@ -5,5 +5,8 @@ cc_library(
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),
     visibility = ["//kernels:__subpackages__"],
-    deps = ["//kernels:operator_kit", "//kernels/config:struct"],
+    deps = [
+        "//kernels:operator_kit",
+        "//kernels/config:struct",
+    ],
 )

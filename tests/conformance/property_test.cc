@@ -38,10 +38,26 @@ TEST_P(Conformance, ExpertCountsAroundEachSelectionKernel) {
     const int64_t most = tuning.per_lane > 0 ? 32 * tuning.per_lane : 4088;
     for (const int64_t experts : {most, most + 8}) {
       for (const auto& [groups, topk] : {std::pair(1, 8), {1, 32}, {1, 33}, {1, 70}, {8, 9}}) {
-        SCOPED_TRACE(absl::StrCat(experts, " experts, ", groups, " groups, top ", topk));
-        const Model model = {
-            "", {experts, topk, groups, (groups + 1) / 2, ScoringFunc::kSigmoid}, true};
-        RunDecidable(RouteFor(model, 7, DType::kFloat32, random), random);
+        const bool on_logits = tuning.ranking == kernels::SelectTuning::kOnLogits;
+        if (groups > 1 && (on_logits || tuning.scoring == ScoringFunc::kSqrtSoftplus)) continue;
+        SCOPED_TRACE(absl::StrCat("tuning ", &tuning - kernels::kSelectTunings.data(), ", ",
+                                  experts, " experts, ", groups, " groups, top ", topk));
+        Model model = {"",
+                       {experts, topk, groups, (groups + 1) / 2,
+                        tuning.specialised() ? tuning.scoring : ScoringFunc::kSigmoid},
+                       !on_logits};
+        model.config.renormalize = true;
+        model.config.select_on_logits = on_logits;
+        Route op = RouteFor(model, 7, DType::kFloat32, random);
+        for (int64_t e = 0; e < experts; ++e) Set(op.logits, 1, e, 0);
+        Set(op.logits, 2, 5, NAN);
+        Set(op.logits, 3, 6, -INFINITY);
+        if (!tuning.specialised()) op.live_rows = VectorOf({6}, DType::kInt32);
+        RunDecidable(op, random);
+        if (topk > 9 || remote()) continue;
+        op.block_size = 4;  // The same kernel, fused with the grouping.
+        op.record_load = !tuning.specialised();
+        RunDecidable(op, random);
       }
     }
   }

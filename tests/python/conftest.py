@@ -11,7 +11,9 @@ import moeroute
 
 
 def pytest_addoption(parser):
-    parser.addoption("--model-configs", help="a folder of config files to compare with transformers")
+    parser.addoption(
+        "--model-configs", help="a folder of config files to compare with transformers"
+    )
 
 
 @pytest.fixture(params=["cpu", "cuda"])
@@ -32,13 +34,24 @@ def server():
     """moeroute-server, on every GPU or else on the CPU."""
     with tempfile.TemporaryDirectory() as folder:
         command = [os.environ["MOEROUTE_SERVER"], f"--listen=unix:{folder}/s,127.0.0.1:0"]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process, contextlib.ExitStack() as stack:
+        with (
+            subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process,
+            contextlib.ExitStack() as stack,
+        ):
             stack.callback(process.terminate)
-            addresses = (line.split("listening on ")[1].strip() for line in process.stdout if "listening on " in line)
+            addresses = (
+                line.split("listening on ")[1].strip()
+                for line in process.stdout
+                if "listening on " in line
+            )
             yield SimpleNamespace(unix=next(addresses), tcp=next(addresses))
 
 
 @pytest.fixture(params=["local", "unix", "tcp"])
 def router(request, server):
-    with moeroute.local() if request.param == "local" else moeroute.connect(getattr(server, request.param)) as router:
+    with (
+        moeroute.local()
+        if request.param == "local"
+        else moeroute.connect(getattr(server, request.param)) as router
+    ):
         yield router

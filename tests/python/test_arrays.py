@@ -18,22 +18,35 @@ def read_only(array):
     return np.frombuffer(array.tobytes(), array.dtype).reshape(array.shape)
 
 
-@pytest.mark.parametrize("convert", [
-    np.asfortranarray, read_only,
-    lambda x: x.astype(np.float16), lambda x: x.astype(ml_dtypes.bfloat16), lambda x: x.astype(">f4"),
-    lambda x: np.pad(x, ((0, 0), (1, 2)), constant_values=99)[:, 1:-2],
-    lambda x: x[::-1].copy()[::-1], lambda x: np.repeat(x, 2, axis=1)[:, ::2],
-])
+@pytest.mark.parametrize(
+    "convert",
+    [
+        np.asfortranarray,
+        read_only,
+        lambda x: x.astype(np.float16),
+        lambda x: x.astype(ml_dtypes.bfloat16),
+        lambda x: x.astype(">f4"),
+        lambda x: np.pad(x, ((0, 0), (1, 2)), constant_values=99)[:, 1:-2],
+        lambda x: x[::-1].copy()[::-1],
+        lambda x: np.repeat(x, 2, axis=1)[:, ::2],
+    ],
+)
 def test_numpy_arrays_come_back_as_numpy(router, convert):
     ids = router.topk_softmax(convert(LOGITS), topk=2).ids
     assert isinstance(ids, np.ndarray)
     assert ids.tolist() == BEST
 
 
-@pytest.mark.parametrize("convert", [
-    torch.Tensor.bfloat16, torch.Tensor.half, torch.Tensor.requires_grad_,
-    lambda x: x.T.contiguous().T, lambda x: torch.nn.functional.pad(x, (1, 2), value=99)[:, 1:-2],
-])
+@pytest.mark.parametrize(
+    "convert",
+    [
+        torch.Tensor.bfloat16,
+        torch.Tensor.half,
+        torch.Tensor.requires_grad_,
+        lambda x: x.T.contiguous().T,
+        lambda x: torch.nn.functional.pad(x, (1, 2), value=99)[:, 1:-2],
+    ],
+)
 def test_tensors_come_back_on_their_device(router, device, convert):
     ids = router.topk_softmax(convert(torch.tensor(LOGITS, device=device)), topk=2).ids
     assert ids.device.type == device
@@ -59,19 +72,34 @@ def test_out_takes_the_callers_own_arrays(router, device):
     assert routes.ids.tolist() == BEST
 
 
-@pytest.mark.parametrize(("arguments", "message"), [
-    ({"gating_output": LOGITS.tolist()}, "gating_output must be an array with __dlpack__, got list"),
-    ({"gating_output": LOGITS.astype(np.float64)}, "gating_output.dtype must be one of .* got 'float64'"),
-    ({"gating_output": LOGITS[None]}, "gating_output must have 1 or 2 dimensions, got 3"),
-    ({"gating_output": torch.empty(2, 2, device="meta")}, "gating_output must be a dense tensor with data"),
-    ({"topk": 9}, r"topk must be between 1 and the expert count \(8\), got 9"),
-    ({"topk": 2.5}, "topk must be a 64-bit integer, got 2.5"),
-    ({"topk": 2**70}, "topk must be a 64-bit integer"),
-    ({"renormalize": "no"}, "renormalize must be True or False, got 'no'"),
-    ({"renormalise": True}, "must be a field of TopkSoftmax, got 'renormalise'"),
-    ({"out": (read_only(np.empty((6, 2), np.float32)),)}, "out.weights must be a writable array"),
-    ({"out": (np.empty((2, 6), np.float32).T,)}, "out.weights must be row-major"),
-])
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (
+            {"gating_output": LOGITS.tolist()},
+            "gating_output must be an array with __dlpack__, got list",
+        ),
+        (
+            {"gating_output": LOGITS.astype(np.float64)},
+            "gating_output.dtype must be one of .* got 'float64'",
+        ),
+        ({"gating_output": LOGITS[None]}, "gating_output must have 1 or 2 dimensions, got 3"),
+        (
+            {"gating_output": torch.empty(2, 2, device="meta")},
+            "gating_output must be a dense tensor with data",
+        ),
+        ({"topk": 9}, r"topk must be between 1 and the expert count \(8\), got 9"),
+        ({"topk": 2.5}, "topk must be a 64-bit integer, got 2.5"),
+        ({"topk": 2**70}, "topk must be a 64-bit integer"),
+        ({"renormalize": "no"}, "renormalize must be True or False, got 'no'"),
+        ({"renormalise": True}, "must be a field of TopkSoftmax, got 'renormalise'"),
+        (
+            {"out": (read_only(np.empty((6, 2), np.float32)),)},
+            "out.weights must be a writable array",
+        ),
+        ({"out": (np.empty((2, 6), np.float32).T,)}, "out.weights must be row-major"),
+    ],
+)
 def test_a_bad_argument_is_a_value_error(router, arguments, message):
     with pytest.raises(ValueError, match=message):
         router.topk_softmax(**{"gating_output": LOGITS, "topk": 2, **arguments})

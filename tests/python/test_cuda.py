@@ -11,7 +11,9 @@ import torch
 import moeroute
 
 pytestmark = pytest.mark.usefixtures("gpu")
-CONFIG = moeroute.RouterConfig(num_experts=256, topk=8, num_expert_group=8, topk_group=4, scoring_func="sigmoid")
+CONFIG = moeroute.RouterConfig(
+    num_experts=256, topk=8, num_expert_group=8, topk_group=4, scoring_func="sigmoid"
+)
 
 
 def expect_the_cpus_bits(routes, logits, **options):
@@ -57,9 +59,15 @@ def test_a_remote_call_refuses_capture(server):
 def test_an_embedded_server_leaves_a_capture_alone():
     logits, counter, results = torch.randn(4096, 256), torch.zeros(1, device="cuda"), []
     graph = torch.cuda.CUDAGraph()
-    with moeroute.serve("127.0.0.1:0") as server, moeroute.connect(server.addresses[0]) as router, torch.cuda.graph(graph):
+    with (
+        moeroute.serve("127.0.0.1:0") as server,
+        moeroute.connect(server.addresses[0]) as router,
+        torch.cuda.graph(graph),
+    ):
         counter += 1
-        caller = threading.Thread(target=lambda: results.append(router.route(CONFIG, logits, block_size=64)))
+        caller = threading.Thread(
+            target=lambda: results.append(router.route(CONFIG, logits, block_size=64))
+        )
         caller.start()
         caller.join()
     graph.replay()
@@ -82,4 +90,7 @@ logits = torch.tensor([[0.0, 1.0]], device="cuda")
 print(moeroute.connect("{server.unix}").topk_softmax(logits, topk=1).ids.item())
 """
     environment = {**os.environ, "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
-    assert subprocess.check_output([sys.executable, "-c", program], env=environment, text=True) == "1\n"
+    assert (
+        subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+        == "1\n"
+    )

@@ -10,4 +10,6 @@ def test_demo():
 
 
 def test_expert_gemm(server):
-    assert "matches" in subprocess.check_output([sys.executable, EXAMPLES / "expert_gemm.py", server.unix], text=True)
+    assert "matches" in subprocess.check_output(
+        [sys.executable, EXAMPLES / "expert_gemm.py", server.unix], text=True
+    )

@@ -19,10 +19,22 @@ def program(name):
 
 def test_a_generated_grpcio_stub(server, tmp_path, monkeypatch):
     plugin = f"--plugin=protoc-gen-grpc={program('grpc_python_plugin')}"
-    subprocess.run([program("protoc"), f"-I{PROTO}", f"--python_out={tmp_path}", f"--grpc_out={tmp_path}", plugin, "routing.proto"], check=True)
+    subprocess.run(
+        [
+            program("protoc"),
+            f"-I{PROTO}",
+            f"--python_out={tmp_path}",
+            f"--grpc_out={tmp_path}",
+            plugin,
+            "routing.proto",
+        ],
+        check=True,
+    )
     monkeypatch.syspath_prepend(tmp_path)
     messages = importlib.import_module("routing_pb2")
-    logits = messages.Tensor(dtype=messages.DTYPE_FLOAT32, shape=[1, 4], data=np.float32([1, 3, 2, 3]).tobytes())
+    logits = messages.Tensor(
+        dtype=messages.DTYPE_FLOAT32, shape=[1, 4], data=np.float32([1, 3, 2, 3]).tobytes()
+    )
     for address in (server.unix, server.tcp):
         with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
             stub = importlib.import_module("routing_pb2_grpc").RoutingStub(channel)
@@ -38,7 +50,14 @@ def test_grpcurl_by_reflection(server):
         return subprocess.check_output([program("grpcurl"), "-plaintext", *arguments], text=True)
 
     assert "moeroute.v1.Routing" in grpcurl(server.tcp, "list").split()
-    health = grpcurl("-d", '{"service": "moeroute.v1.Routing"}', server.tcp, "grpc.health.v1.Health/Check")
+    health = grpcurl(
+        "-d", '{"service": "moeroute.v1.Routing"}', server.tcp, "grpc.health.v1.Health/Check"
+    )
     assert json.loads(health) == {"status": "SERVING"}
     request = {"num_tokens": 1, "num_experts": 8, "topk": 1, "ep_size": 2}
-    assert json.loads(grpcurl("-d", json.dumps(request), server.tcp, "moeroute.v1.Routing/Balanced"))["ids"]["data"] == "AwAAAA=="
+    assert (
+        json.loads(grpcurl("-d", json.dumps(request), server.tcp, "moeroute.v1.Routing/Balanced"))[
+            "ids"
+        ]["data"]
+        == "AwAAAA=="
+    )

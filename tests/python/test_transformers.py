@@ -36,7 +36,13 @@ TOKENS, HIDDEN, VOCABULARY = 512, 64, 100
 
 
 def deepseek(experts, topk, scale, groups=1, kept=1):
-    return {"n_routed_experts": experts, "num_experts_per_tok": topk, "routed_scaling_factor": scale, "n_group": groups, "topk_group": kept}
+    return {
+        "n_routed_experts": experts,
+        "num_experts_per_tok": topk,
+        "routed_scaling_factor": scale,
+        "n_group": groups,
+        "topk_group": kept,
+    }
 
 
 def plain(experts, topk, name="num_local_experts"):
@@ -48,14 +54,25 @@ MODELS = {
     "deepseek_v2": {**deepseek(160, 6, 16.0, 8, 3), "topk_method": "group_limited_greedy"},
     "deepseek_v3": deepseek(256, 8, 2.5, 8, 4),
     "deepseek_v32": deepseek(256, 8, 2.5, 8, 4),
-    "deepseek_v4": {**plain(256, 6, "n_routed_experts"), "routed_scaling_factor": 1.5, "num_hash_layers": 3, "num_hidden_layers": 43},
+    "deepseek_v4": {
+        **plain(256, 6, "n_routed_experts"),
+        "routed_scaling_factor": 1.5,
+        "num_hash_layers": 3,
+        "num_hidden_layers": 43,
+    },
     "glm4_moe": deepseek(160, 8, 2.5),
     "glm4_moe_lite": deepseek(64, 4, 1.8),
     "glm_moe_dsa": deepseek(256, 8, 2.5),
     "gpt_oss": plain(32, 4),
     "granitemoe": plain(32, 8),
     "kimi_k2": deepseek(384, 8, 2.827),
-    "kimi_linear": {"num_experts": 896, "num_experts_per_token": 16, "num_expert_group": 1, "topk_group": 1, "routed_scaling_factor": 1.0},
+    "kimi_linear": {
+        "num_experts": 896,
+        "num_experts_per_token": 16,
+        "num_expert_group": 1,
+        "topk_group": 1,
+        "routed_scaling_factor": 1.0,
+    },
     "llama4_text": plain(16, 1),
     "minimax_m2": plain(256, 8),
     "mixtral": plain(8, 2),
@@ -77,10 +94,14 @@ def pytest_generate_tests(metafunc):
 def their_router(fields, *, hashed):
     kind = fields.pop("model_type")
     package, name = ROUTERS[kind]
-    config = transformers.CONFIG_MAPPING[kind if kind in transformers.CONFIG_MAPPING else package](**fields)
+    config = transformers.CONFIG_MAPPING[kind if kind in transformers.CONFIG_MAPPING else package](
+        **fields
+    )
     config.hidden_size, config.vocab_size = HIDDEN, VOCABULARY
     module = importlib.import_module(f"transformers.models.{package}.modeling_{package}")
-    router = getattr(module, "DeepseekV4HashRouter" if hashed else name)(config).requires_grad_(False)
+    router = getattr(module, "DeepseekV4HashRouter" if hashed else name)(config).requires_grad_(
+        False
+    )
     for parameter in router.parameters():
         parameter.normal_(std=HIDDEN**-0.5)
     return router
@@ -125,8 +146,12 @@ def test_same_experts_and_weights(text, device, tmp_path):
     for layer in [None, 0] if kind == "deepseek_v4" else [None]:
         torch.manual_seed(0)
         config = moeroute.RouterConfig.from_file(tmp_path, layer)
-        logits, expected, arrays = run_theirs(their_router(dict(fields), hashed=layer == 0), kind, config)
-        routes = moeroute.local().route(config, logits.to(device), **{name: array.to(device) for name, array in arrays.items()})
+        logits, expected, arrays = run_theirs(
+            their_router(dict(fields), hashed=layer == 0), kind, config
+        )
+        routes = moeroute.local().route(
+            config, logits.to(device), **{name: array.to(device) for name, array in arrays.items()}
+        )
         actual = dense(logits, routes.weights.cpu(), routes.ids.cpu())
         assert torch.equal(actual != 0, expected != 0)
         torch.testing.assert_close(actual, expected, atol=1e-5, rtol=0)

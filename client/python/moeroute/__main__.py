@@ -22,17 +22,31 @@ def _serve(arguments: argparse.Namespace) -> None:
 def _route(arguments: argparse.Namespace) -> None:
     config = RouterConfig.from_file(arguments.config, arguments.layer)
     files = {name: getattr(arguments, name) for name in ("logits", "bias", "input_ids", "tid2eid")}
-    arrays = {name: _files.load(name.replace("_", "-"), file) for name, file in files.items() if file is not None}
+    arrays = {
+        name: _files.load(name.replace("_", "-"), file)
+        for name, file in files.items()
+        if file is not None
+    }
     # Captures often keep a batch dimension.
     logits = arrays["logits"]
     if logits.ndim > 0 and logits.shape[-1] == config.num_experts:
         logits = logits.reshape(-1, config.num_experts)
     vectors = {name: arrays[name].reshape(-1) for name in ("bias", "input_ids") if name in arrays}
     with connect(arguments.server) if arguments.server else local() as router:
-        routes = router.route(config, logits, vectors.get("bias"), input_ids=vectors.get("input_ids"), tid2eid=arrays.get("tid2eid"), block_size=arguments.block_size)
+        routes = router.route(
+            config,
+            logits,
+            vectors.get("bias"),
+            input_ids=vectors.get("input_ids"),
+            tid2eid=arrays.get("tid2eid"),
+            block_size=arguments.block_size,
+        )
     outputs = {name: array for name, array in vars(routes).items() if array is not None}
     _files.save(arguments.out, outputs)
-    print(f"routed {len(logits)} tokens to {config.topk} of {config.num_experts} experts each; wrote {', '.join(outputs)}")
+    print(
+        f"routed {len(logits)} tokens to {config.topk} of {config.num_experts} experts each; "
+        f"wrote {', '.join(outputs)}"
+    )
 
 
 def _commas(text: str) -> list[str]:
@@ -45,10 +59,25 @@ def _parser() -> argparse.ArgumentParser:
 
     server = commands.add_parser("serve", help="serve routing until SIGINT or SIGTERM")
     server.set_defaults(run=_serve)
-    server.add_argument("--listen", type=_commas, action="extend", metavar="ADDRESSES", help="each unix:PATH or HOST:PORT (default: a socket in a private folder)")
-    server.add_argument("--devices", type=_commas, action="extend", help="each cuda:N, a GPU's UUID, cpu or cpu:N (default: every GPU, else the CPU)")
+    server.add_argument(
+        "--listen",
+        type=_commas,
+        action="extend",
+        metavar="ADDRESSES",
+        help="each unix:PATH or HOST:PORT (default: a socket in a private folder)",
+    )
+    server.add_argument(
+        "--devices",
+        type=_commas,
+        action="extend",
+        help="each cuda:N, a GPU's UUID, cpu or cpu:N (default: every GPU, else the CPU)",
+    )
 
-    route = commands.add_parser("route", help="route logits from a file", epilog="An ARRAY is a .npy, .npz or .safetensors file, with :NAME if it holds several.")
+    route = commands.add_parser(
+        "route",
+        help="route logits from a file",
+        epilog="An ARRAY is a .npy, .npz or .safetensors file, with :NAME if it holds several.",
+    )
     route.set_defaults(run=_route)
     route.add_argument("--config", required=True, help="the model's config.json, or its folder")
     route.add_argument("--layer", type=int, help="the layer, where layers differ")

@@ -31,7 +31,9 @@ def share(name: str, array: Array, *, copy: bool = True, strided: bool = False) 
     """With `copy`, copies a layout that the kernels cannot read; `strided` lets rows have gaps."""
     if torch := _torch_of(array):
         if array.layout != torch.strided or array.is_meta:
-            raise ValueError(f"{name} must be a dense tensor with data, got {array.layout} on {array.device}")
+            raise ValueError(
+                f"{name} must be a dense tensor with data, got {array.layout} on {array.device}"
+            )
         array = array.detach().resolve_neg()
         if copy and not (strided and _has_dense_rows(array.shape, array.stride(), 1)):
             array = array.contiguous()
@@ -44,7 +46,7 @@ def share(name: str, array: Array, *, copy: bool = True, strided: bool = False) 
     if copy:
         native = array.dtype.newbyteorder("=")
         sliced = strided and _has_dense_rows(array.shape, array.strides, array.itemsize)
-        array = np.require(array, native, "A" if sliced else "AC")
+        array = np.require(array, native, ["A"] if sliced else ["A", "C"])
     # NumPy's DLPack does not know ml_dtypes' bfloat16.
     return array.view(np.uint16) if dtype == "bfloat16" else array, dtype
 
@@ -60,7 +62,9 @@ def gpu_of(array: Array) -> int:
 def stream_of(array: Array) -> int:
     """torch's current stream for a CUDA tensor, else CUDA's default stream."""
     torch = _torch_of(array)
-    return int(torch.cuda.current_stream(array.device).cuda_stream) if torch and array.is_cuda else 0
+    return (
+        int(torch.cuda.current_stream(array.device).cuda_stream) if torch and array.is_cuda else 0
+    )
 
 
 def empty_like(like: Array, shape: tuple[int, ...], dtype: str) -> Array:

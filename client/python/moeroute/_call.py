@@ -16,7 +16,12 @@ _LOGITS = ("scores", "gating_output", "logits")
 class Call:
     """Outputs are made like the first array given, or else like `like`, or else by NumPy."""
 
-    def __init__(self, arrays: Mapping[str, Array | None], parameters: Mapping[str, Any], like: Array | None = None) -> None:
+    def __init__(
+        self,
+        arrays: Mapping[str, Array | None],
+        parameters: Mapping[str, Any],
+        like: Array | None = None,
+    ) -> None:
         given = {name: array for name, array in arrays.items() if array is not None}
         self.values = dict(parameters)
         if self.values.get("ids_dtype") is not None:
@@ -34,8 +39,11 @@ class Call:
             return
         if not isinstance(out, Mapping):
             if not isinstance(out, Sequence) or len(out) > len(names):
-                raise ValueError(f"out must be a sequence or a mapping of ({', '.join(names)}), got {type(out).__name__}"
-                                 + (f" of {len(out)}" if isinstance(out, Sequence) else ""))
+                raise ValueError(
+                    f"out must be a sequence or a mapping of ({', '.join(names)}), "
+                    f"got {type(out).__name__}"
+                    + (f" of {len(out)}" if isinstance(out, Sequence) else "")
+                )
             out = dict(zip(names, out, strict=False))
         for name, array in out.items():
             if array is not None:

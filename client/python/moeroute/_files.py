@@ -21,7 +21,9 @@ def _choose(names: list[str], wanted: str | None, default: str) -> str:
     if (wanted or default) in names:
         return wanted or default
     listed = ", ".join(map(repr, names[:10])) + (", ..." if len(names) > 10 else "")
-    raise ValueError(f"it has no array named {wanted or default!r}; add :NAME for one of ({listed})")
+    raise ValueError(
+        f"it has no array named {wanted or default!r}; add :NAME for one of ({listed})"
+    )
 
 
 def _read(path: Path, name: str | None, default: str) -> Array:
@@ -42,15 +44,25 @@ def _read(path: Path, name: str | None, default: str) -> Array:
 
 
 def load(flag: str, argument: str) -> Array:
-    """Reads FILE, or FILE:NAME from a file of several arrays. Floats come as the kernels take them."""
+    """Reads FILE, or FILE:NAME from a file of several arrays."""
     path, name = Path(argument), None
     if ":" in argument and not path.exists():
         file, _, name = argument.rpartition(":")
         path = Path(file)
     try:
         array = _read(path, name, flag)
-    except (OSError, ValueError, EOFError, TypeError, AttributeError, zipfile.BadZipFile, safetensors.SafetensorError) as error:
-        raise ValueError(f"--{flag} must be a whole .npy, .npz or .safetensors file, got {argument!r}: {error}") from error
+    except (
+        OSError,
+        ValueError,
+        EOFError,
+        TypeError,
+        AttributeError,
+        zipfile.BadZipFile,
+        safetensors.SafetensorError,
+    ) as error:
+        raise ValueError(
+            f"--{flag} must be a whole .npy, .npz or .safetensors file, got {argument!r}: {error}"
+        ) from error
     if array.dtype == np.dtype("V2"):  # How numpy.save writes bfloat16.
         return array.view(ml_dtypes.bfloat16)
     # The arithmetic is float32 in any case.
@@ -70,4 +82,6 @@ def save(path: Path, arrays: Mapping[str, Array]) -> None:
     except OSError as error:
         with contextlib.suppress(OSError):
             partial.unlink()
-        raise ValueError(f"--out must be a file that can be written, got {str(path)!r}: {error.strerror}") from error
+        raise ValueError(
+            f"--out must be a file that can be written, got {str(path)!r}: {error.strerror}"
+        ) from error

@@ -47,7 +47,14 @@ class Router:
         """Ends the connection, and lets go of the tensors that were shared over it."""
         self._native.close()
 
-    def _run(self, name: str, result: type[_Result], arrays: Mapping[str, Array | None], options: Mapping[str, Any], like: Array | None = None) -> _Result:
+    def _run(
+        self,
+        name: str,
+        result: type[_Result],
+        arrays: Mapping[str, Array | None],
+        options: Mapping[str, Any],
+        like: Array | None = None,
+    ) -> _Result:
         parameters = dict(options)
         out, live_rows = parameters.pop("out", None), parameters.pop("live_rows", None)
         call = Call({**arrays, "live_rows": live_rows}, parameters, like)
@@ -55,74 +62,241 @@ class Router:
         self._native.run(name, call.values, call.empty, *call.stream_and_gpu())
         return result._make(map(call.outputs.get, result._fields))
 
-    def _flat(self, name: str, logits: Array, bias: Array | None, is_padding: Array | None, options: Mapping[str, Any]) -> FlatTopk:
+    def _flat(
+        self,
+        name: str,
+        logits: Array,
+        bias: Array | None,
+        is_padding: Array | None,
+        options: Mapping[str, Any],
+    ) -> FlatTopk:
         arrays = {"gating_output": logits, "bias": bias, "is_padding": is_padding}
         return self._run(name, FlatTopk, arrays, {"ids_dtype": None, **options})
 
-    def grouped_topk(self, scores: Array, bias: Array | None = None, is_padding: Array | None = None, *, num_expert_group: int, topk_group: int, topk: int, scoring_func: str | int = "none", group_score: str | None = None, precision: str = "fp32", **options: Unpack[TopkOptions]) -> Topk:
+    def grouped_topk(
+        self,
+        scores: Array,
+        bias: Array | None = None,
+        is_padding: Array | None = None,
+        *,
+        num_expert_group: int,
+        topk_group: int,
+        topk: int,
+        scoring_func: str | int = "none",
+        group_score: str | None = None,
+        precision: str = "fp32",
+        **options: Unpack[TopkOptions],
+    ) -> Topk:
         """Keeps the best `topk_group` groups of experts, then the best `topk` experts in them."""
-        parameters = {"num_expert_group": num_expert_group, "topk_group": topk_group, "topk": topk, "scoring_func": scoring_func, "group_score": group_score, "precision": precision, "ids_dtype": None, **options}
-        return self._run("GroupedTopk", Topk, {"scores": scores, "bias": bias, "is_padding": is_padding}, parameters)
+        parameters = {
+            "num_expert_group": num_expert_group,
+            "topk_group": topk_group,
+            "topk": topk,
+            "scoring_func": scoring_func,
+            "group_score": group_score,
+            "precision": precision,
+            "ids_dtype": None,
+            **options,
+        }
+        return self._run(
+            "GroupedTopk",
+            Topk,
+            {"scores": scores, "bias": bias, "is_padding": is_padding},
+            parameters,
+        )
 
-    def topk_sigmoid(self, gating_output: Array, bias: Array | None = None, is_padding: Array | None = None, *, topk: int, **options: Unpack[FlatOptions]) -> FlatTopk:
+    def topk_sigmoid(
+        self,
+        gating_output: Array,
+        bias: Array | None = None,
+        is_padding: Array | None = None,
+        *,
+        topk: int,
+        **options: Unpack[FlatOptions],
+    ) -> FlatTopk:
         """The best `topk` experts by sigmoid score plus bias."""
         return self._flat("TopkSigmoid", gating_output, bias, is_padding, {"topk": topk, **options})
 
-    def topk_softmax(self, gating_output: Array, bias: Array | None = None, is_padding: Array | None = None, *, topk: int, **options: Unpack[FlatOptions]) -> FlatTopk:
+    def topk_softmax(
+        self,
+        gating_output: Array,
+        bias: Array | None = None,
+        is_padding: Array | None = None,
+        *,
+        topk: int,
+        **options: Unpack[FlatOptions],
+    ) -> FlatTopk:
         """The best `topk` experts by softmax score plus bias."""
         return self._flat("TopkSoftmax", gating_output, bias, is_padding, {"topk": topk, **options})
 
-    def topk_sqrt_softplus(self, gating_output: Array, bias: Array | None = None, is_padding: Array | None = None, *, topk: int, **options: Unpack[FlatOptions]) -> FlatTopk:
+    def topk_sqrt_softplus(
+        self,
+        gating_output: Array,
+        bias: Array | None = None,
+        is_padding: Array | None = None,
+        *,
+        topk: int,
+        **options: Unpack[FlatOptions],
+    ) -> FlatTopk:
         """The best `topk` experts by square-root softplus score plus bias (DeepSeek-V4)."""
-        return self._flat("TopkSqrtSoftplus", gating_output, bias, is_padding, {"topk": topk, **options})
+        return self._flat(
+            "TopkSqrtSoftplus", gating_output, bias, is_padding, {"topk": topk, **options}
+        )
 
-    def topk_hash(self, gating_output: Array, input_ids: Array, tid2eid: Array, is_padding: Array | None = None, **options: Unpack[TopkOptions]) -> Topk:
+    def topk_hash(
+        self,
+        gating_output: Array,
+        input_ids: Array,
+        tid2eid: Array,
+        is_padding: Array | None = None,
+        **options: Unpack[TopkOptions],
+    ) -> Topk:
         """Each token's experts from a table (DeepSeek-V4's hash layers)."""
-        arrays = {"gating_output": gating_output, "input_ids": input_ids, "tid2eid": tid2eid, "is_padding": is_padding}
+        arrays = {
+            "gating_output": gating_output,
+            "input_ids": input_ids,
+            "tid2eid": tid2eid,
+            "is_padding": is_padding,
+        }
         return self._run("TopkHash", Topk, arrays, {"ids_dtype": None, **options})
 
-    def balanced(self, *, num_tokens: int, num_experts: int, topk: int, ep_size: int, ep_rank: int = 0, topn_per_rank: int = 0, ids_dtype: Any = None, like: Array | None = None, **options: Unpack[Options]) -> Topk:
+    def balanced(
+        self,
+        *,
+        num_tokens: int,
+        num_experts: int,
+        topk: int,
+        ep_size: int,
+        ep_rank: int = 0,
+        topn_per_rank: int = 0,
+        ids_dtype: Any = None,
+        like: Array | None = None,
+        **options: Unpack[Options],
+    ) -> Topk:
         """Forced balanced routing, as afd-plugin's. Gives arrays like `like`, or else NumPy's."""
-        parameters = {"num_tokens": num_tokens, "num_experts": num_experts, "topk": topk, "ep_size": ep_size, "ep_rank": ep_rank, "topn_per_rank": topn_per_rank, "ids_dtype": ids_dtype, **options}
+        parameters = {
+            "num_tokens": num_tokens,
+            "num_experts": num_experts,
+            "topk": topk,
+            "ep_size": ep_size,
+            "ep_rank": ep_rank,
+            "topn_per_rank": topn_per_rank,
+            "ids_dtype": ids_dtype,
+            **options,
+        }
         return self._run("Balanced", Topk, {}, parameters, like)
 
-    def map_experts(self, topk_ids: Array, logical_to_physical_map: Array, logical_replica_count: Array, is_padding: Array | None = None, *, num_physical_experts: int, **options: Unpack[Options]) -> MappedExperts:
+    def map_experts(
+        self,
+        topk_ids: Array,
+        logical_to_physical_map: Array,
+        logical_replica_count: Array,
+        is_padding: Array | None = None,
+        *,
+        num_physical_experts: int,
+        **options: Unpack[Options],
+    ) -> MappedExperts:
         """Logical to physical experts (EPLB), and this call's routes to each."""
-        arrays = {"topk_ids": topk_ids, "logical_to_physical_map": logical_to_physical_map, "logical_replica_count": logical_replica_count, "is_padding": is_padding}
+        arrays = {
+            "topk_ids": topk_ids,
+            "logical_to_physical_map": logical_to_physical_map,
+            "logical_replica_count": logical_replica_count,
+            "is_padding": is_padding,
+        }
         parameters = {"num_physical_experts": num_physical_experts, **options}
         return self._run("MapExperts", MappedExperts, arrays, parameters)
 
-    def append_shared_experts(self, topk_weights: Array, topk_ids: Array, is_padding: Array | None = None, *, num_experts: int, num_shared_experts: int = 1, shared_weight: float = 1.0, shared_per_rank: bool = False, ep_size: int = 0, ep_rank: int = 0, **options: Unpack[Options]) -> Topk:
+    def append_shared_experts(
+        self,
+        topk_weights: Array,
+        topk_ids: Array,
+        is_padding: Array | None = None,
+        *,
+        num_experts: int,
+        num_shared_experts: int = 1,
+        shared_weight: float = 1.0,
+        shared_per_rank: bool = False,
+        ep_size: int = 0,
+        ep_rank: int = 0,
+        **options: Unpack[Options],
+    ) -> Topk:
         """Adds columns for shared experts."""
         arrays = {"topk_weights": topk_weights, "topk_ids": topk_ids, "is_padding": is_padding}
-        parameters = {"num_experts": num_experts, "num_shared_experts": num_shared_experts, "shared_weight": shared_weight, "shared_per_rank": shared_per_rank, "ep_size": ep_size, "ep_rank": ep_rank, **options}
+        parameters = {
+            "num_experts": num_experts,
+            "num_shared_experts": num_shared_experts,
+            "shared_weight": shared_weight,
+            "shared_per_rank": shared_per_rank,
+            "ep_size": ep_size,
+            "ep_rank": ep_rank,
+            **options,
+        }
         return self._run("AppendSharedExperts", Topk, arrays, parameters)
 
-    def dispatch_layout(self, topk_ids: Array, *, num_experts: int, ep_size: int, **options: Unpack[Options]) -> DispatchLayout:
+    def dispatch_layout(
+        self, topk_ids: Array, *, num_experts: int, ep_size: int, **options: Unpack[Options]
+    ) -> DispatchLayout:
         """DeepEP's get_dispatch_layout."""
         parameters = {"num_experts": num_experts, "ep_size": ep_size, **options}
         return self._run("DispatchLayout", DispatchLayout, {"topk_ids": topk_ids}, parameters)
 
-    def dispatch_plan(self, topk_ids: Array, topk_weights: Array, *, ffn_size: int, expert_per_rank: int, **options: Unpack[Options]) -> DispatchPlan:
+    def dispatch_plan(
+        self,
+        topk_ids: Array,
+        topk_weights: Array,
+        *,
+        ffn_size: int,
+        expert_per_rank: int,
+        **options: Unpack[Options],
+    ) -> DispatchPlan:
         """afd-plugin's plan_dispatch."""
         arrays = {"topk_ids": topk_ids, "topk_weights": topk_weights}
         parameters = {"ffn_size": ffn_size, "expert_per_rank": expert_per_rank, **options}
         return self._run("DispatchPlan", DispatchPlan, arrays, parameters)
 
-    def align_block_size(self, topk_ids: Array, expert_map: Array | None = None, *, num_experts: int, block_size: int, map_after: bool = False, **options: Unpack[Options]) -> Alignment:
+    def align_block_size(
+        self,
+        topk_ids: Array,
+        expert_map: Array | None = None,
+        *,
+        num_experts: int,
+        block_size: int,
+        map_after: bool = False,
+        **options: Unpack[Options],
+    ) -> Alignment:
         """Lists each expert's routes in ascending order, padded to whole blocks."""
         arrays = {"topk_ids": topk_ids, "expert_map": expert_map}
-        parameters = {"num_experts": num_experts, "block_size": block_size, "map_after": map_after, **options}
+        parameters = {
+            "num_experts": num_experts,
+            "block_size": block_size,
+            "map_after": map_after,
+            **options,
+        }
         return self._run("AlignBlockSize", Alignment, arrays, parameters)
 
-    def route(self, config: RouterConfig, logits: Array, bias: Array | None = None, *, out: Routes | Out = None, **options: Unpack[RouteOptions]) -> Routes:
+    def route(
+        self,
+        config: RouterConfig,
+        logits: Array,
+        bias: Array | None = None,
+        *,
+        out: Routes | Out = None,
+        **options: Unpack[RouteOptions],
+    ) -> Routes:
         """A layer's whole routing: selection as `config` says, then the stages asked for."""
         arguments = {**config_fields(config), "logits": logits, "bias": bias, "ids_dtype": None}
         call = route_call({**arguments, **options}, out)
         self._native.run("Route", call.values, call.empty, *call.stream_and_gpu())
         return Routes(**call.outputs)
 
-    def plan(self, config: RouterConfig, bias: Array | None = None, *, dtype: Any = "float32", **stages: Unpack[Stages]) -> Plan:
+    def plan(
+        self,
+        config: RouterConfig,
+        bias: Array | None = None,
+        *,
+        dtype: Any = "float32",
+        **stages: Unpack[Stages],
+    ) -> Plan:
         """Checks a `route` once and copies its constants. `dtype` is that of its logits."""
         call = route_call({**config_fields(config), "bias": bias, **stages})
         return Plan(self._native.plan(call.values, dtype_name(dtype), call.stream_and_gpu()[0]))
@@ -133,7 +307,9 @@ def local() -> Router:
     return Router(_native.local())
 
 
-def connect(address: str | None = None, *, timeout: float = 30.0, device_uuid: str | None = None) -> Router:
+def connect(
+    address: str | None = None, *, timeout: float = 30.0, device_uuid: str | None = None
+) -> Router:
     """A router that calls the server at "unix:PATH" or "HOST:PORT", or else at the default socket.
 
     `timeout` is each call's, in seconds. `device_uuid` chooses the server's device for calls that

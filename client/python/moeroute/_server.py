@@ -33,7 +33,9 @@ def _as_list(name: str, value: str | Sequence[str] | None) -> list[str]:
     return list(items)
 
 
-def serve(listen: str | Sequence[str] | None = None, *, devices: str | Sequence[str] | None = None) -> Server:
+def serve(
+    listen: str | Sequence[str] | None = None, *, devices: str | Sequence[str] | None = None
+) -> Server:
     """Starts a server on each "unix:PATH" or "HOST:PORT", or else on the default socket.
 
     `devices` are "cuda:N", a GPU's UUID, "cpu" or "cpu:N"; by default every GPU, else the CPU.
