@@ -1,11 +1,15 @@
+load("@rules_cc//cc:defs.bzl", "cc_binary")
+
 package_group(
     name = "product",
     packages = ["//..."],
 )
 
 # The client and the embeddable server, for programs built without Bazel.
-cc_shared_library(
-    name = "moeroute",
+cc_binary(
+    name = "libmoeroute.so",
+    linkopts = ["-Wl,--no-undefined"],
+    linkshared = True,
     deps = [
         "//client",
         "//server",
@@ -17,7 +21,7 @@ filegroup(
     name = "bundled",
     testonly = True,
     srcs = [
-        ":moeroute",
+        ":libmoeroute.so",
         "//bench:moeroute-bench",
         "//client/python",
         "//server:moeroute-server",

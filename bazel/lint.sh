@@ -12,8 +12,8 @@ on() {
 }
 cpp='*.cc *.h *.cu *.cuh'
 starlark='*BUILD *.bzl WORKSPACE'
-# The first three ask for files of rules_cc that bazel/offline.bzl has no stand-ins for.
-warnings=-native-cc-common,-native-cc-info,-native-cc-shared-library,-function-docstring-args
+# The first two ask for files of rules_cc that bazel/offline.bzl has no stand-ins for.
+warnings=-native-cc-common,-native-cc-info,-function-docstring-args
 
 if [ "${2:-}" = --fix ]; then
   on "$cpp" clang-format -i

@@ -16,16 +16,16 @@ using test::Operator;
 using Maker = std::function<Operator(int64_t tokens)>;
 using Sizes = std::vector<int64_t>;
 
-const Sizes kTokens = {1, 16, 128, 1024, 4096, 16384};
+Sizes MainSizes() { return {1, 16, 128, 1024, 4096, 16384}; }
 
-void StartTable(Report& report, const std::string& title, const Sizes& sizes = kTokens) {
+void StartTable(Report& report, const std::string& title, const Sizes& sizes = MainSizes()) {
   std::vector<std::string> columns;
   for (const int64_t tokens : sizes) columns.push_back(absl::StrCat(tokens));
   report.Table(title, "Microseconds a call, by tokens", columns);
 }
 
 void AddRow(Report& report, const std::string& name, const Maker& make,
-            Inputs inputs = Inputs::kWarm, const Sizes& sizes = kTokens) {
+            Inputs inputs = Inputs::kWarm, const Sizes& sizes = MainSizes()) {
   std::vector<double> times;
   for (const int64_t tokens : sizes) times.push_back(TimeOnGpu(make(tokens), inputs));
   report.Row(name, times);
@@ -127,7 +127,7 @@ void Stages(Report& report) {
 }  // namespace
 
 void GpuKernels(Report& report) {
-  Sizes with_largest = kTokens;
+  Sizes with_largest = MainSizes();
   with_largest.push_back(163840);
   StartTable(report, "GPU: warm inputs", with_largest);
   for (const auto& [name, make] : MainOperators(false))

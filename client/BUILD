@@ -23,4 +23,5 @@ cc_library(
         "//memory:descriptor_socket",
         "//proto:wire",
     ],
+    alwayslink = True,  # Into //:libmoeroute.so.
 )

@@ -38,6 +38,7 @@ cc_library(
         "//proto:health",
         "@conda//:grpc++_reflection",
     ],
+    alwayslink = True,  # Into //:libmoeroute.so.
 )
 
 cc_binary(

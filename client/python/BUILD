@@ -3,7 +3,6 @@ load("@rules_cc//cc:defs.bzl", "cc_binary")
 SOURCES = glob([
     "moeroute/*.py",
     "moeroute/*.pyi",
-    
 ]) + ["moeroute/py.typed"]
 
 cc_binary(

@@ -74,8 +74,9 @@ void SetField(const Field& field, nb::handle value) {
 
 void Raise(const absl::Status& status) {
   if (status.ok()) return;
-  const nb::object message = nb::steal(PyUnicode_DecodeUTF8(
-      status.message().data(), std::ssize(status.message()), "backslashreplace"));
+  const std::string text(status.message());
+  const nb::object message = nb::steal(
+      PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "backslashreplace"));
   PyErr_SetObject(ExceptionFor(status.code()), message.ptr());
   throw nb::python_error();
 }

@@ -68,7 +68,7 @@ const Value::Member* ModelJson::Find(Spellings names) const {
 }
 
 template <class T, class Convert>
-T ModelJson::Read(Spellings names, std::optional<T> fallback, std::string_view kind,
+T ModelJson::Read(Spellings names, const std::optional<T>& fallback, std::string_view kind,
                   Convert convert) {
   const Value::Member* member = Find(names);
   if (member == nullptr) {
@@ -102,8 +102,8 @@ bool ModelJson::Flag(Spellings names, std::optional<bool> fallback) {
   });
 }
 
-std::string ModelJson::Text(Spellings names, std::optional<std::string> fallback) {
-  return Read(names, std::move(fallback), "a string", [](const Value& value) {
+std::string ModelJson::Text(Spellings names, const std::optional<std::string>& fallback) {
+  return Read(names, fallback, "a string", [](const Value& value) {
     return value.IsString() ? std::optional(TextOf(value)) : std::nullopt;
   });
 }

@@ -27,7 +27,7 @@ class ModelJson {
   int64_t Integer(Spellings names, std::optional<int64_t> fallback = std::nullopt);
   double Number(Spellings names, std::optional<double> fallback = std::nullopt);
   bool Flag(Spellings names, std::optional<bool> fallback = std::nullopt);
-  std::string Text(Spellings names, std::optional<std::string> fallback = std::nullopt);
+  std::string Text(Spellings names, const std::optional<std::string>& fallback = std::nullopt);
   // A list, or a comma-separated string, with every element as text. Empty if missing.
   std::vector<std::string> List(const char* name);
   // The names of the fields, for telling a dense model from an unknown one.
@@ -39,7 +39,7 @@ class ModelJson {
  private:
   const rapidjson::Value::Member* Find(Spellings names) const;
   template <class T, class Convert>
-  T Read(Spellings names, std::optional<T> fallback, std::string_view kind, Convert convert);
+  T Read(Spellings names, const std::optional<T>& fallback, std::string_view kind, Convert convert);
 
   rapidjson::Document document_;
   const rapidjson::Value* fields_ = nullptr;

@@ -105,7 +105,8 @@ MOEROUTE_SHARED float EmptySum(const SelectArgs& args) { return args.grouped ? 1
 
 // Renormalises and scales one raw weight.
 MOEROUTE_SHARED float FinalWeight(const SelectArgs& args, float raw, float sum) {
-  if (!args.renormalize || !(args.grouped || sum > 0)) return raw * args.scale;
+  const bool divides = args.renormalize && (args.grouped || sum > 0);
+  if (!divides) return raw * args.scale;
   const float factor = args.scale / sum;
   if (MOEROUTE_MOSTLY(IsFinite(factor))) return raw * factor;
   const float weight = raw / sum * args.scale;

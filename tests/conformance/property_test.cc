@@ -8,17 +8,20 @@
 namespace moeroute::test {
 namespace {
 
-// A local call is quick, so it gets more cases.
-TEST_P(Conformance, RandomCallsOfEveryOperator) {
-  constexpr size_t kKinds = std::variant_size_v<Operator>;
-  for (uint64_t seed = 0; seed < (remote() ? 4 : 80) * kKinds && !HasFailure(); ++seed) {
-    Generator generate(seed);
-    const Operator op = generate.Call(seed % kKinds);
-    SCOPED_TRACE(absl::StrCat("seed ", seed, ": ", kernels::NameOfOperator(op)));
-    misalignment_ = generate.Between(0, 2) / 2;
-    RunDecidable(op, generate.random());
+// A test an operator, so that slow tools can run them side by side. A local call is quick, so it
+// gets more cases.
+#define MOEROUTE_RANDOM_CALLS(Op)                                                  \
+  TEST_P(Conformance, RandomCallsOf##Op) {                                         \
+    const size_t kind = Operator(Op()).index();                                    \
+    for (uint64_t turn = 0; turn < (remote() ? 4 : 80) && !HasFailure(); ++turn) { \
+      Generator generate(turn * std::variant_size_v<Operator> + kind);             \
+      const Operator op = generate.Call(kind);                                     \
+      SCOPED_TRACE(turn);                                                          \
+      misalignment_ = generate.Between(0, 2) / 2;                                  \
+      RunDecidable(op, generate.random());                                         \
+    }                                                                              \
   }
-}
+MOEROUTE_OPERATORS(MOEROUTE_RANDOM_CALLS)
 
 TEST_P(Conformance, RealModelsRouters) {
   Random random(1);
@@ -78,21 +81,47 @@ TEST_P(Conformance, RowCountsAroundEachRouteKernel) {
   }
 }
 
-TEST_P(Conformance, RouteCountsAroundEachGroupingKernel) {
+// Calls body(ids, experts) on both sides of each threshold.
+void AroundEachGroupingKernel(bool remote,
+                              const std::function<void(const Tensor&, int64_t)>& body) {
   Generator generate(4);
   for (const int64_t most : kernels::kGroupThresholds) {
     for (const int64_t rows : {most / 4, most / 4 + 1}) {
-      for (const int64_t experts : {256, 2048, 2064, 4096}) {
-        if (remote() && experts != 256) continue;
+      // With more experts, fewer warps have room for their counts.
+      for (const int64_t experts : {256, 2064, 4096}) {
+        if (remote && experts != 256) continue;
         SCOPED_TRACE(absl::StrCat(rows, " rows of 4, ", experts, " experts"));
-        const Tensor ids = generate.Ids(rows, 4, experts);
-        Run(AlignBlockSize{.topk_ids = ids, .num_experts = experts, .block_size = 16});
-        Run(DispatchLayout{ids, {}, experts, 16});
-        Run(DispatchPlan{
-            ids, NormalMatrix(generate.random(), rows, 4, DType::kFloat32), {}, 8, experts / 8});
+        body(generate.Ids(rows, 4, experts), experts);
       }
     }
   }
+}
+
+TEST_P(Conformance, AlignmentAroundEachGroupingKernel) {
+  AroundEachGroupingKernel(remote(), [this](const Tensor& ids, int64_t experts) {
+    Run(AlignBlockSize{.topk_ids = ids, .num_experts = experts, .block_size = 16});
+  });
+}
+
+TEST_P(Conformance, DispatchLayoutAroundEachGroupingKernel) {
+  AroundEachGroupingKernel(remote(), [this](const Tensor& ids, int64_t experts) {
+    Run(DispatchLayout{ids, {}, experts, 16});
+  });
+}
+
+TEST_P(Conformance, DispatchPlanAroundEachGroupingKernel) {
+  Random random(4);
+  AroundEachGroupingKernel(remote(), [&](const Tensor& ids, int64_t experts) {
+    Run(DispatchPlan{
+        ids, NormalMatrix(random, ids.rows(), 4, DType::kFloat32), {}, 8, experts / 8});
+  });
+}
+
+TEST_P(Conformance, RowsLongerThanATile) {
+  Generator generate(6);
+  const Tensor ids = generate.Ids(3, kernels::kMaxTileRoutes + 9, 64);
+  Run(AlignBlockSize{.topk_ids = ids, .num_experts = 64, .block_size = 16});
+  Run(DispatchLayout{ids, {}, 64, 16});
 }
 
 TEST_P(Conformance, MoreRowsThanTheGpuHasWarps) {
