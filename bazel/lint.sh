@@ -30,7 +30,8 @@ mypy
 
 # clang-tidy needs the generated headers. It cannot parse nvcc's commands, so .cu files are left out.
 build //proto:all
+execution_root="$(bazel info execution_root)" output_base="$(bazel info output_base)"
 bazel aquery --ui_event_filters=-info --noshow_progress --output=jsonproto 'mnemonic(CppCompile, //...)' |
-  python bazel/compdb.py "$(bazel info execution_root)" "$(bazel info output_base)" >compile_commands.json
+  python bazel/compdb.py "$execution_root" "$output_base" >compile_commands.json
 on '*.cc' -P "$(nproc)" -n 1 clang-tidy -p . --quiet
 echo "Lint is clean."

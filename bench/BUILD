@@ -9,6 +9,7 @@ cc_binary(
     visibility = ["//:product"],
     deps = [
         "//proto:wire",
+        "//server",
         "//tests:support",
         "@conda//:hwy",
     ],

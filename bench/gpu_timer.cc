@@ -2,7 +2,6 @@
 
 #include "bench/report.h"
 #include "kernels/engine/tensor_memory.h"
-#include "tests/support/graph.h"
 
 namespace moeroute::bench {
 namespace {
@@ -24,6 +23,24 @@ struct Event {
 };
 
 }  // namespace
+
+std::vector<double> TimeReplays(const test::Graph& graph, Stream stream, int calls, int replays,
+                                const std::function<void()>& before_each) {
+  const Event start;
+  const Event stop;
+  std::vector<double> samples;
+  for (int replay = 0; replay < kWarmUps + replays; ++replay) {
+    if (before_each) before_each();
+    CheckCuda(cudaEventRecord(start.event, stream));
+    graph.Launch();
+    CheckCuda(cudaEventRecord(stop.event, stream));
+    CheckCuda(cudaEventSynchronize(stop.event));
+    float milliseconds = 0;
+    CheckCuda(cudaEventElapsedTime(&milliseconds, start.event, stop.event));
+    if (replay >= kWarmUps) samples.push_back(milliseconds * 1000.0 / calls);
+  }
+  return samples;
+}
 
 double TimeOnGpu(const test::Operator& op, Inputs inputs) {
   static const auto kStream = OrDie(kernels::NewStream(kGpu));
@@ -51,20 +68,10 @@ double TimeOnGpu(const test::Operator& op, Inputs inputs) {
     }
   });
 
-  const Event start;
-  const Event stop;
-  std::vector<double> samples;
-  for (int replay = 0; replay < kWarmUps + kReplays; ++replay) {
+  const std::vector<double> samples = TimeReplays(graph, stream, kCalls, kReplays, [&] {
     if (inputs == Inputs::kRotating)
       CheckCuda(cudaMemsetAsync(kFlush.data, 0, kFlush.size(), stream));
-    CheckCuda(cudaEventRecord(start.event, stream));
-    graph.Launch();
-    CheckCuda(cudaEventRecord(stop.event, stream));
-    CheckCuda(cudaEventSynchronize(stop.event));
-    float milliseconds = 0;
-    CheckCuda(cudaEventElapsedTime(&milliseconds, start.event, stop.event));
-    if (replay >= kWarmUps) samples.push_back(milliseconds * 1000 / kCalls);
-  }
+  });
   CHECK_EQ(test::FirstDifference(calls[0], expected), "");
   return Quantile(samples, 0.5);
 }

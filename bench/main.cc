@@ -9,7 +9,8 @@
 #include "kernels/cuda/runtime.h"
 
 ABSL_FLAG(std::vector<std::string>, sections,
-          std::vector<std::string>({"kernels", "models", "shapes", "cpu", "rpc"}), "What to time");
+          std::vector<std::string>({"kernels", "models", "shapes", "cpu", "rpc", "lanes"}),
+          "What to time");
 ABSL_FLAG(std::string, json, "", "Where to write the tables as JSON; - for standard output");
 
 int main(int argc, char** argv) {
@@ -19,14 +20,14 @@ int main(int argc, char** argv) {
     void (*run)(bench::Report&);
     bool needs_gpu;
   };
-  const std::map<std::string, Section> sections = {{"kernels", {bench::GpuKernels, true}},
-                                                   {"models", {bench::GpuModels, true}},
-                                                   {"shapes", {bench::GpuShapes, true}},
-                                                   {"cpu", {bench::CpuKernels, false}},
-                                                   {"rpc", {bench::Rpcs, false}}};
+  const std::map<std::string, Section> sections = {
+      {"kernels", {bench::GpuKernels, true}}, {"models", {bench::GpuModels, true}},
+      {"shapes", {bench::GpuShapes, true}},   {"cpu", {bench::CpuKernels, false}},
+      {"rpc", {bench::Rpcs, false}},          {"lanes", {bench::Lanes, false}}};
   for (const std::string& name : absl::GetFlag(FLAGS_sections)) {
     if (sections.contains(name)) continue;
-    absl::FPrintF(stderr, "sections must each be kernels, models, shapes, cpu or rpc, got \"%s\"\n",
+    absl::FPrintF(stderr,
+                  "sections must each be kernels, models, shapes, cpu, rpc or lanes, got \"%s\"\n",
                   name);
     return 2;
   }

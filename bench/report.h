@@ -33,5 +33,6 @@ void GpuModels(Report& report);
 void GpuShapes(Report& report);
 void CpuKernels(Report& report);
 void Rpcs(Report& report);
+void Lanes(Report& report);
 
 }  // namespace moeroute::bench

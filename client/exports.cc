@@ -22,15 +22,13 @@ Exports::Entry Exports::Touch(uint64_t ipc_id, const char* base) {
   return *found;
 }
 
-absl::StatusOr<Exports::Entry> Exports::Register(Export entry, v1::RegisterBufferRequest& request) {
-  request.set_session_token(link_.token());
-  request.set_size_bytes(entry.size);
-  const auto response = link_.Call(&Stub::RegisterBuffer, request);
-  entry.buffer_id = response.ok() ? response->buffer_id() : 0;
+absl::StatusOr<Exports::Entry> Exports::Keep(Export entry,
+                                             const absl::StatusOr<uint64_t>& buffer_id) {
+  entry.buffer_id = buffer_id.value_or(0);
   // Without an answer the server may have mapped it, so it is kept until the session ends.
-  if (response.ok() || link_.failed())
+  if (buffer_id.ok() || link_.failed())
     entries_.push_front(std::make_shared<Export>(std::move(entry)));
-  RETURN_IF_ERROR(response.status());
+  RETURN_IF_ERROR(buffer_id.status());
   return entries_.front();
 }
 
@@ -41,11 +39,9 @@ absl::StatusOr<Exports::Entry> Exports::ShareByIpc(const Tensor& tensor, const s
   if (Entry known = Touch(allocation->id, allocation->base)) return known;
   const absl::StatusOr<std::string> handle = memory::ExportIpc(*allocation, tensor.device);
   if (!handle.ok()) return nullptr;
-  v1::RegisterBufferRequest request;
-  request.set_device_uuid(uuid);
-  request.set_cuda_ipc_handle(*handle);
   absl::StatusOr<Entry> entry =
-      Register({allocation->id, allocation->base, allocation->size, tensor.owner}, request);
+      Keep({allocation->id, allocation->base, allocation->size, tensor.owner},
+           link_.RegisterIpc(*handle, allocation->size, uuid));
   // The server is in this process, or in another PID namespace.
   ipc_refused_ = absl::IsInvalidArgument(entry.status());
   if (ipc_refused_ || absl::IsResourceExhausted(entry.status())) return nullptr;
@@ -60,11 +56,8 @@ absl::StatusOr<Exports::Entry> Exports::Share(const Tensor& tensor) {
   if (block == nullptr) return tensor.device.is_cuda() ? ShareByIpc(tensor, uuid) : nullptr;
   const auto* base = static_cast<const char*>(block->region.data.get());
   if (Entry known = Touch(0, base)) return known;
-  v1::RegisterBufferRequest request;
-  request.set_device_uuid(uuid);
-  ASSIGN_OR_RETURN(const uint64_t descriptor_id, link_.SendDescriptor(block->descriptor));
-  request.set_descriptor_id(descriptor_id);
-  return Register({0, base, block->region.size, block}, request);
+  return Keep({0, base, block->region.size, block},
+              link_.Register(block->descriptor, block->region.size, uuid));
 }
 
 absl::Status Exports::Trim() {

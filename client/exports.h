@@ -36,7 +36,7 @@ class Exports {
   absl::StatusOr<Entry> ShareByIpc(const Tensor& tensor, const std::string& uuid);
   // Moves it to the front. Null if it is not there.
   Entry Touch(uint64_t ipc_id, const char* base);
-  absl::StatusOr<Entry> Register(Export entry, v1::RegisterBufferRequest& request);
+  absl::StatusOr<Entry> Keep(Export entry, const absl::StatusOr<uint64_t>& buffer_id);
 
   Link& link_;
   std::mutex mutex_;

@@ -8,10 +8,23 @@
 
 #include "client/fork_guard.h"
 #include "kernels/cuda/runtime.h"
+#include "kernels/engine/tensor_memory.h"
 #include "memory/descriptor_socket.h"
 #include "proto/wire_limits.h"
 
 namespace moeroute::client {
+
+namespace {
+
+absl::Status EncodeInline(kernels::Operator& op, v1::Operation& operation) {
+  int64_t bytes = 0;
+  return proto::Encode(op, operation, [&](const kernels::Field& field, v1::Tensor& message) {
+    RETURN_IF_ERROR(proto::CountInline(field.name, field.tensor(), bytes));
+    return kernels::Copy(field.tensor(), proto::InlineData(field.tensor(), message), nullptr);
+  });
+}
+
+}  // namespace
 
 Link::Link(proto::Address address, absl::Duration timeout)
     : address_(std::move(address)), timeout_(timeout) {
@@ -62,6 +75,46 @@ absl::StatusOr<uint64_t> Link::SendDescriptor(const memory::Descriptor& descript
   return absl::ResourceExhaustedError("the server has no room for another descriptor");
 }
 
+absl::StatusOr<uint64_t> Link::Register(v1::RegisterBufferRequest request, uint64_t size,
+                                        const std::string& uuid) {
+  request.set_session_token(token_);
+  request.set_size_bytes(size);
+  request.set_device_uuid(uuid);
+  ASSIGN_OR_RETURN(const auto response, Call(&Stub::RegisterBuffer, request));
+  return response.buffer_id();
+}
+
+absl::StatusOr<uint64_t> Link::Register(const memory::Descriptor& descriptor, uint64_t size,
+                                        const std::string& uuid) {
+  ASSIGN_OR_RETURN(const uint64_t descriptor_id, SendDescriptor(descriptor));
+  v1::RegisterBufferRequest request;
+  request.set_descriptor_id(descriptor_id);
+  return Register(std::move(request), size, uuid);
+}
+
+absl::StatusOr<uint64_t> Link::RegisterIpc(const std::string& handle, uint64_t size,
+                                           const std::string& uuid) {
+  v1::RegisterBufferRequest request;
+  request.set_cuda_ipc_handle(handle);
+  return Register(std::move(request), size, uuid);
+}
+
+absl::StatusOr<uint64_t> Link::CreatePlan(kernels::Operator prototype) {
+  v1::CreatePlanRequest request;
+  request.set_session_token(token_);
+  RETURN_IF_ERROR(EncodeInline(prototype, *request.mutable_operation()));
+  ASSIGN_OR_RETURN(const auto response, Call(&Stub::CreatePlan, request));
+  return response.plan_id();
+}
+
+absl::Status Link::UpdatePlan(uint64_t plan_id, kernels::Operator changes) {
+  v1::UpdatePlanRequest request;
+  request.set_session_token(token_);
+  request.set_plan_id(plan_id);
+  RETURN_IF_ERROR(EncodeInline(changes, *request.mutable_operation()));
+  return Call(&Stub::UpdatePlan, request).status();
+}
+
 bool Link::HangUp(absl::Duration timeout) {
   if (!has_session()) return true;
   shutdown(socket_.get(), SHUT_WR);
@@ -72,9 +125,15 @@ bool Link::Usable() const {
   return !failed_ && !(has_session() && memory::AwaitHangUp(socket_, absl::ZeroDuration()));
 }
 
+const v1::Device* Link::OnServer(Device gpu) const {
+  const auto found =
+      std::ranges::find(devices_.devices(), kernels::GpuUuid(gpu).value_or(""), &v1::Device::uuid);
+  return found != devices_.devices().end() ? &*found : nullptr;
+}
+
 std::string Link::UuidOnServer(Device gpu) const {
-  const std::string uuid = kernels::GpuUuid(gpu).value_or("");
-  return std::ranges::count(devices_.devices(), uuid, &v1::Device::uuid) > 0 ? uuid : "";
+  const v1::Device* device = OnServer(gpu);
+  return device != nullptr ? device->uuid() : "";
 }
 
 }  // namespace moeroute::client

@@ -5,7 +5,7 @@
 #include <atomic>
 #include <mutex>
 
-#include "memory/descriptor.h"
+#include "memory/region.h"
 #include "proto/address.h"
 #include "proto/convert.h"
 #include "proto/routing.grpc.pb.h"
@@ -44,6 +44,15 @@ class Link {
   // Returns the id that RegisterBuffer takes.
   absl::StatusOr<uint64_t> SendDescriptor(const memory::Descriptor& descriptor);
 
+  // Each returns the server's id. `uuid` is empty for host memory.
+  absl::StatusOr<uint64_t> Register(const memory::Descriptor& descriptor, uint64_t size,
+                                    const std::string& uuid = "");
+  absl::StatusOr<uint64_t> RegisterIpc(const std::string& handle, uint64_t size,
+                                       const std::string& uuid);
+  // The operators' tensors are in host memory.
+  absl::StatusOr<uint64_t> CreatePlan(kernels::Operator prototype);
+  absl::Status UpdatePlan(uint64_t plan_id, kernels::Operator changes);
+
   // Ends the session, and says whether the server has let go of all its memory by `timeout`.
   bool HangUp(absl::Duration timeout);
 
@@ -52,11 +61,15 @@ class Link {
   bool Usable() const;
   bool has_session() const { return socket_.valid(); }
   const std::string& token() const { return token_; }
+  // Null unless the server has that GPU.
+  const v1::Device* OnServer(Device gpu) const;
   // The GPU's UUID if the server has that GPU, else empty.
   std::string UuidOnServer(Device gpu) const;
 
  private:
   absl::Status Noted(const absl::Status& status);
+  absl::StatusOr<uint64_t> Register(v1::RegisterBufferRequest request, uint64_t size,
+                                    const std::string& uuid);
 
   proto::Address address_;
   absl::Duration timeout_;

@@ -16,6 +16,7 @@ class LocalPlan : public client::PlanRunner {
   absl::Status Update(kernels::Operator changes, Stream stream) override {
     return plan_->Update(std::move(changes), stream);
   }
+  std::shared_ptr<kernels::Plan> plan() const override { return plan_; }
 
  private:
   std::shared_ptr<kernels::Plan> plan_;

@@ -25,6 +25,9 @@ class RemoteRouter : public RouterRunner, public std::enable_shared_from_this<Re
   absl::Status Call(Connection& connection, kernels::Operator& op, uint64_t plan_id,
                     Stream stream) const;
 
+  const proto::Address& address() const { return address_; }
+  absl::Duration timeout() const { return options_.timeout; }
+
  private:
   const proto::Address address_;
   const ConnectOptions options_;

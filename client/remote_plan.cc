@@ -1,21 +1,12 @@
 #include "client/fork_guard.h"
 #include "client/remote.h"
 #include "kernels/engine/plan.h"
-#include "kernels/engine/tensor_memory.h"
 
 namespace moeroute::client {
 namespace {
 
 using kernels::Field;
 using kernels::Operator;
-
-absl::Status EncodeInline(Operator op, v1::Operation& operation) {
-  int64_t bytes = 0;
-  return proto::Encode(op, operation, [&](const Field& field, v1::Tensor& message) {
-    RETURN_IF_ERROR(proto::CountInline(field.name, field.tensor(), bytes));
-    return kernels::Copy(field.tensor(), proto::InlineData(field.tensor(), message), nullptr);
-  });
-}
 
 // The client keeps the plan too. So it knows the outputs' shapes, can make the plan again in a new
 // session, and without a session sends the constants with each call.
@@ -28,9 +19,10 @@ class RemotePlan : public PlanRunner {
   ~RemotePlan() override {
     const std::shared_ptr<Connection> connection = known_to_.lock();
     if (!RefuseIfForked().ok() || connection == nullptr || !connection->link().Usable()) return;
-    connection->link()
-        .Call(&Stub::ReleasePlan, Naming<v1::ReleasePlanRequest>(*connection))
-        .IgnoreError();
+    v1::ReleasePlanRequest request;
+    request.set_session_token(connection->link().token());
+    request.set_plan_id(id_);
+    connection->link().Call(&Stub::ReleasePlan, request).IgnoreError();
   }
 
   // 0 without a session.
@@ -38,12 +30,9 @@ class RemotePlan : public PlanRunner {
     if (!connection->link().has_session()) return 0;
     const std::lock_guard lock(mutex_);
     if (known_to_.lock() == connection) return id_;
-    v1::CreatePlanRequest request;
-    request.set_session_token(connection->link().token());
-    RETURN_IF_ERROR(EncodeInline(plan_->Prototype(), *request.mutable_operation()));
-    ASSIGN_OR_RETURN(const auto response, connection->link().Call(&Stub::CreatePlan, request));
+    ASSIGN_OR_RETURN(id_, connection->link().CreatePlan(plan_->Prototype()));
     known_to_ = connection;
-    return id_ = response.plan_id();
+    return id_;
   }
 
   absl::Status Run(Operator& op, const CallOptions& options) override {
@@ -63,27 +52,20 @@ class RemotePlan : public PlanRunner {
     RETURN_IF_ERROR(plan_->Update(changes, stream));
     const std::shared_ptr<Connection> connection = known_to_.lock();
     if (connection == nullptr) return absl::OkStatus();
-    Operator updated = plan_->Prototype();
+    Operator updated = plan_->Constants();
     const kernels::FieldList changed = kernels::FieldsOf(changes).GivenTensors();
     for (const Field& field : kernels::FieldsOf(updated).GivenTensors()) {
       if (changed.Find(field.name) == nullptr) field.tensor() = {};
     }
-    auto request = Naming<v1::UpdatePlanRequest>(*connection);
-    RETURN_IF_ERROR(EncodeInline(std::move(updated), *request.mutable_operation()));
+
     // If the server missed it, the next call makes the plan again from the client's copy.
-    if (!connection->link().Call(&Stub::UpdatePlan, request).ok()) known_to_.reset();
+    if (!connection->link().UpdatePlan(id_, std::move(updated)).ok()) known_to_.reset();
     return absl::OkStatus();
   }
 
- private:
-  template <class Request>
-  Request Naming(Connection& connection) const {
-    Request request;
-    request.set_session_token(connection.link().token());
-    request.set_plan_id(id_);
-    return request;
-  }
+  std::shared_ptr<kernels::Plan> plan() const override { return plan_; }
 
+ private:
   std::shared_ptr<RemoteRouter> router_;
   std::shared_ptr<kernels::Plan> plan_;
   std::mutex mutex_;

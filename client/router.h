@@ -4,13 +4,22 @@
 #include <absl/status/statusor.h>
 #include <absl/time/time.h>
 
+#include <functional>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "kernels/engine/operator.h"
 
 namespace moeroute {
+
+class Lane;
+
+namespace kernels {
+class Plan;
+}
 
 namespace client {
 
@@ -31,6 +40,17 @@ class Runner {
 class PlanRunner : public Runner {
  public:
   virtual absl::Status Update(kernels::Operator changes, Stream stream) = 0;
+  // This process's copy.
+  virtual std::shared_ptr<kernels::Plan> plan() const = 0;
+
+  // Calls `watcher` after each update, until it returns false.
+  using Watcher = std::function<bool(const kernels::Plan&)>;
+  void Watch(Watcher watcher);
+  absl::Status UpdateAndTell(kernels::Operator changes, Stream stream);
+
+ private:
+  std::mutex watchers_mutex_;
+  std::vector<Watcher> watchers_;
 };
 
 class RouterRunner : public Runner {
@@ -56,10 +76,11 @@ class Plan {
   // Replaces the constants that `changes` has by others of the same dtype and shape. Calls queued
   // on `stream` before this see the old values; later calls and graph replays see the new.
   absl::Status Update(Op changes, Stream stream = nullptr) const {
-    return runner_->Update(std::move(changes), stream);
+    return runner_->UpdateAndTell(std::move(changes), stream);
   }
 
  private:
+  friend class Lane;
   friend class Router;
   explicit Plan(std::shared_ptr<client::PlanRunner> runner) : runner_(std::move(runner)) {}
 
@@ -107,6 +128,7 @@ class Router {
   void Close() const { runner_->Close(); }
 
  private:
+  friend class Lane;
   explicit Router(std::shared_ptr<client::RouterRunner> runner) : runner_(std::move(runner)) {}
 
   std::shared_ptr<client::RouterRunner> runner_;

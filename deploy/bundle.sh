@@ -26,7 +26,7 @@ x86_64-conda-linux-gnu-strip "$out"/lib/{libstdc++.so.6,libgcc_s.so.1}
 cp "$out"/lib/{libstdc++.so.6,libgcc_s.so.1} "$out/lib/runtime/"
 
 x86_64-conda-linux-gnu-g++ -std=c++20 -I. -isystem "$CONDA_PREFIX/include" -MM \
-  client/router.h client/shared_memory.h server/server.h |
+  client/lane.h client/shared_memory.h server/server.h |
   grep -oE '[a-z_/]+\.h\b' | sort -u | xargs cp --parents -t "$out/include"
 cp -r "$CONDA_PREFIX/include/absl" "$out/include/"
 

@@ -31,6 +31,7 @@ cc_library(
         "options.h",
         "size_limits.h",
     ],
+    visibility = ["//:product"],
 )
 
 # What an operator is written with.

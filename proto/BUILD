@@ -22,14 +22,23 @@ cc_library(
     srcs = [
         "address.cc",
         "convert.cc",
+        "lane_layout.cc",
     ],
     hdrs = [
         "address.h",
         "convert.h",
+        "lane_layout.h",
         "wire_limits.h",
     ],
     deps = [
+        ":mailbox",
         ":routing",
         "//kernels/engine",
     ],
+)
+
+cc_library(
+    name = "mailbox",
+    hdrs = ["mailbox.h"],
+    deps = ["//kernels:element"],
 )

@@ -1,6 +1,8 @@
 // Past any of these the server answers RESOURCE_EXHAUSTED.
 #pragma once
 
+#include <absl/time/time.h>
+
 #include <cstdint>
 
 namespace moeroute::proto {
@@ -15,5 +17,10 @@ inline constexpr uint64_t kMaxPlans = 1024;
 inline constexpr uint64_t kMaxBufferBytes = uint64_t{64} << 30;
 inline constexpr uint64_t kMaxPlanBytes = uint64_t{1} << 30;
 inline constexpr uint64_t kMaxPendingDescriptors = 16;
+inline constexpr uint64_t kMaxLanes = 64;
+
+// Outside these it answers INVALID_ARGUMENT. The shortest bounds how often an idle server wakes.
+inline constexpr absl::Duration kMinLaneTimeout = absl::Milliseconds(1);
+inline constexpr absl::Duration kMaxLaneTimeout = absl::Seconds(10);
 
 }  // namespace moeroute::proto

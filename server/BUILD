@@ -27,6 +27,10 @@ cc_library(
     srcs = [
         "executor.cc",
         "executor.h",
+        "lane_poller.cc",
+        "lane_poller.h",
+        "served_lane.cc",
+        "served_lane.h",
         "server.cc",
         "service.cc",
         "service.h",

@@ -39,7 +39,7 @@ absl::Status Executor::Run(kernels::Operator& op, kernels::Plan* plan, CallOptio
   options.device = device;
   options.stream = stream.get();
   absl::Status status =
-      plan != nullptr ? plan->Run(op, options, /*wait=*/true) : kernels::Run(op, options);
+      plan != nullptr ? plan->Run(op, options, {.wait = true}) : kernels::Run(op, options);
   // Even after a failure: a kernel may be queued, and its buffers must outlast it.
   status.Update(kernels::Synchronize(device, stream.get()));
   return status;

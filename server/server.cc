@@ -36,7 +36,8 @@ struct Server::Parts {
 
   server::Executors executors;
   server::Sessions sessions;
-  server::Service service{executors, sessions};
+  server::LanePoller poller;
+  server::Service service{executors, sessions, poller};
   std::vector<std::unique_ptr<server::SessionListener>> listeners;
   std::unique_ptr<grpc::Server> grpc;
   std::vector<std::string> addresses;

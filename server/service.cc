@@ -2,6 +2,7 @@
 
 #include <absl/functional/bind_front.h>
 
+#include "kernels/cuda/runtime.h"
 #include "kernels/engine/tensor_memory.h"
 #include "memory/cuda_ipc.h"
 #include "memory/cuda_vmm.h"
@@ -82,6 +83,7 @@ absl::Status Service::Handle(Context /*context*/, const v1::ListDevicesRequest& 
     v1::Device& device = *response.add_devices();
     device.set_name(executor.name);
     device.set_uuid(executor.uuid);
+    if (executor.device.is_cuda()) device.set_context(kernels::ContextName(executor.device));
   }
   return absl::OkStatus();
 }
@@ -163,6 +165,29 @@ absl::Status Service::Handle(Context context, const v1::ReleasePlanRequest& requ
                              v1::ReleasePlanResponse& /*response*/) {
   ASSIGN_OR_RETURN(const auto session, SessionOf(context, request.session_token()));
   return session->plans.Remove(request.plan_id()).status();
+}
+
+absl::Status Service::Handle(Context context, const v1::OpenLaneRequest& request,
+                             v1::OpenLaneResponse& /*response*/) {
+  ASSIGN_OR_RETURN(const auto session, SessionOf(context, request.session_token()));
+  const absl::Duration timeout = absl::Microseconds(request.timeout_us());
+  RETURN_IF_ERROR(proto::CheckLaneTimeout(timeout));
+  ASSIGN_OR_RETURN(const auto mailbox,
+                   session->buffers.Find(request.mailbox_buffer_id(), "mailbox"));
+  ASSIGN_OR_RETURN(const auto data, session->buffers.Find(request.data_buffer_id(), "data"));
+  proto::LaneLayout::Plans plans;
+  for (const uint64_t id : request.plan_ids()) {
+    ASSIGN_OR_RETURN(plans.emplace_back(), session->plans.Find(id));
+  }
+  ASSIGN_OR_RETURN(const proto::LaneLayout layout,
+                   proto::LaneLayout::Create(std::move(plans), request.max_tokens()));
+  const auto gpu = std::ranges::find(executors_.all(), data->region.device, &Executor::device);
+  Stream stream = data->region.device.is_cuda() ? gpu->stream.get() : nullptr;
+  const auto open = [&]() -> absl::StatusOr<std::shared_ptr<ServedLane>> {
+    ASSIGN_OR_RETURN(auto lane, ServedLane::Open(layout, mailbox, data, stream, timeout));
+    return poller_.Serve(sessions_.reaper().Adopt(std::move(lane)));
+  };
+  return session->lanes.Add(0, open).status();
 }
 
 }  // namespace moeroute::server

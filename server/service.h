@@ -3,6 +3,7 @@
 #include "proto/convert.h"
 #include "proto/routing.grpc.pb.h"
 #include "server/executor.h"
+#include "server/lane_poller.h"
 #include "server/session.h"
 
 namespace moeroute::server {
@@ -10,8 +11,8 @@ namespace moeroute::server {
 // moeroute.v1.Routing. A request is decoded, given its memory, checked, run and answered.
 class Service final : public v1::Routing::Service {
  public:
-  Service(const Executors& executors, Sessions& sessions)
-      : executors_(executors), sessions_(sessions) {}
+  Service(const Executors& executors, Sessions& sessions, LanePoller& poller)
+      : executors_(executors), sessions_(sessions), poller_(poller) {}
 
 #define MOEROUTE_RPC(Name, handling)                                                \
   grpc::Status Name(grpc::ServerContext* context, const v1::Name##Request* request, \
@@ -30,6 +31,7 @@ class Service final : public v1::Routing::Service {
   MOEROUTE_OTHER_RPC(CreatePlan)
   MOEROUTE_OTHER_RPC(UpdatePlan)
   MOEROUTE_OTHER_RPC(ReleasePlan)
+  MOEROUTE_OTHER_RPC(OpenLane)
 
  private:
   using Context = const grpc::ServerContext&;
@@ -43,6 +45,7 @@ class Service final : public v1::Routing::Service {
   absl::Status Handle(Context, const v1::CreatePlanRequest&, v1::CreatePlanResponse&);
   absl::Status Handle(Context, const v1::UpdatePlanRequest&, v1::UpdatePlanResponse&);
   absl::Status Handle(Context, const v1::ReleasePlanRequest&, v1::ReleasePlanResponse&);
+  absl::Status Handle(Context, const v1::OpenLaneRequest&, v1::OpenLaneResponse&);
 
   absl::StatusOr<std::shared_ptr<Session>> SessionOf(Context context, const std::string& token,
                                                      std::string_view field = "session_token");
@@ -51,6 +54,7 @@ class Service final : public v1::Routing::Service {
 
   const Executors& executors_;
   Sessions& sessions_;
+  LanePoller& poller_;
 };
 
 }  // namespace moeroute::server

@@ -73,13 +73,15 @@ absl::StatusOr<std::shared_ptr<T>> Table<T>::Remove(uint64_t id) {
 template class Table<memory::Descriptor>;
 template class Table<Buffer>;
 template class Table<kernels::Plan>;
+template class Table<ServedLane>;
 
 Session::Session(memory::Descriptor connection)
     : token(NewToken()),
       socket(std::make_shared<memory::Descriptor>(std::move(connection))),
       descriptors("descriptor_id", "unused descriptors", proto::kMaxPendingDescriptors, 0),
       buffers("buffer_id", "buffers", proto::kMaxBuffers, proto::kMaxBufferBytes),
-      plans("plan_id", "plans", proto::kMaxPlans, proto::kMaxPlanBytes) {}
+      plans("plan_id", "plans", proto::kMaxPlans, proto::kMaxPlanBytes),
+      lanes("", "lanes", proto::kMaxLanes, 0) {}
 
 std::shared_ptr<Session> Sessions::Open(memory::Descriptor connection) {
   auto session = std::make_shared<Session>(std::move(connection));

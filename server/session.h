@@ -15,6 +15,8 @@
 
 namespace moeroute::server {
 
+class ServedLane;
+
 // A session's objects of one kind, within a limit on their number and their bytes. Thread-safe.
 // Ids are unique in the process, so another session's is simply not found.
 template <class T>
@@ -62,6 +64,7 @@ struct Session {
   Table<memory::Descriptor> descriptors;
   Table<Buffer> buffers;
   Table<kernels::Plan> plans;
+  Table<ServedLane> lanes;
 };
 
 // The live sessions. Thread-safe.

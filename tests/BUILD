@@ -25,6 +25,7 @@ cc_test(
     srcs = glob([
         "*.cc",
         "conformance/*",
+        "lanes/*",
         "service/*",
     ]),
     data = ["//server:moeroute-server"],
@@ -35,5 +36,18 @@ cc_test(
         "//server",
         "@conda//:gtest",
         "@conda//:hwy",
+    ],
+)
+
+# ThreadSanitizer cannot see into the prebuilt gRPC and Abseil, so this has neither.
+cc_test(
+    name = "races",
+    size = "small",
+    srcs = glob(["races/*.cc"]),
+    copts = ["-fsanitize=thread"],
+    linkopts = ["-fsanitize=thread"],
+    deps = [
+        "//proto:mailbox",
+        "@conda//:gtest",
     ],
 )

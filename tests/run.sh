@@ -3,7 +3,7 @@
 set -euo pipefail
 check="$1"
 cd "$(dirname "$0")/.."
-build //:bundled //examples:client
+build //:bundled //examples:client //tests:races
 results="$(mktemp -d)"
 trap 'rm -r "$results"' EXIT
 export MOEROUTE_SERVER="$PWD/bazel-bin/server/moeroute-server"
@@ -11,13 +11,14 @@ export MOEROUTE_SERVER="$PWD/bazel-bin/server/moeroute-server"
 status=0
 bazel-bin/examples/client || status=1
 bazel-bin/tests/moeroute-tests --gtest_output="xml:$results/cpp.xml" >"$results/log" 2>&1 || status=1
+bazel-bin/tests/races --gtest_output="xml:$results/races.xml" >>"$results/log" 2>&1 || { status=1; rm -f "$results/races.xml"; }
 # Shows what failed tests printed, and one line for each reason to skip.
 awk '/^\[ RUN/ { held = "" } { held = held $0 "\n" } /^\[  FAILED  \].* ms\)$/ { printf "%s", held }
      /^\[(       OK|  SKIPPED|  FAILED)/ { held = "" } /^needs / { skips[$0]++ }
      END { printf "%s", held; for (why in skips) print "C++: skipped " skips[why] ": " why }' "$results/log"
 PATH="$PATH:$check/bin" "$check/bin/python" -m pytest -q -rfEs --junitxml="$results/python.xml" tests || status=1
 
-python - "$results"/{cpp,python}.xml <<'PYTHON'
+python - "$results"/{cpp,races,python}.xml <<'PYTHON'
 import collections, os, sys
 from xml.etree import ElementTree
 

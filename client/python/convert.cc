@@ -119,6 +119,25 @@ Tensor ToTensor(std::string_view name, nb::handle array, bool writable) {
   return tensor;
 }
 
+nb::tuple FromTensor(const Tensor& tensor) {
+  using Code = nb::dlpack::dtype_code;
+  Code code = Code::Int;
+  if (tensor.dtype == DType::kFloat32 || tensor.dtype == DType::kFloat16) code = Code::Float;
+  if (tensor.dtype == DType::kUint32 || tensor.dtype == DType::kUint8) code = Code::UInt;
+  if (tensor.dtype == DType::kBool) code = Code::Bool;
+  const nb::capsule owner(new std::shared_ptr<void>(tensor.owner), [](void* held) noexcept {
+    delete static_cast<std::shared_ptr<void>*>(held);
+  });
+  const std::array shape = {static_cast<size_t>(tensor.rows()),
+                            static_cast<size_t>(tensor.columns())};
+  const nb::ndarray<nb::array_api> array(
+      tensor.data, tensor.rank, shape.data(), owner, nullptr,
+      {static_cast<uint8_t>(code), static_cast<uint8_t>(8 * SizeOf(tensor.dtype)), 1},
+      tensor.device.is_cuda() ? nb::device::cuda::value : nb::device::cpu::value,
+      std::max(tensor.device.cuda_ordinal, 0));
+  return nb::make_tuple(array, kernels::NameOf(tensor.dtype));
+}
+
 kernels::Operator ToOperator(std::string_view name, const nb::dict& values) {
   kernels::Operator op = OrRaise(kernels::OperatorNamed(name));
   const kernels::FieldList fields = kernels::FieldsOf(op);

@@ -1,5 +1,6 @@
 // moeroute._native. Every call into the client or the server is made without the GIL: they may
 // wait, and a thread that drops an array while holding one of their locks needs it.
+#include <absl/strings/strip.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -7,6 +8,7 @@
 #include <nanobind/stl/vector.h>
 #include <unistd.h>
 
+#include "client/lane.h"
 #include "client/python/convert.h"
 #include "client/router.h"
 #include "server/server.h"
@@ -65,9 +67,10 @@ CallOptions ToOptions(nb::handle empty, uintptr_t stream, int gpu) {
 
 Route ToRoute(const nb::dict& values) { return std::get<Route>(ToOperator("Route", values)); }
 
+using HeldPlan = Held<Plan<Route>>;
+using HeldRouter = Held<Router>;
+
 void BindRouter(nb::module_& module) {
-  using HeldPlan = Held<Plan<Route>>;
-  using HeldRouter = Held<Router>;
   nb::class_<HeldPlan>(module, "Plan")
       .def(
           "run",
@@ -108,6 +111,57 @@ void BindRouter(nb::module_& module) {
   });
 }
 
+void BindLane(nb::module_& module) {
+  using HeldLane = Held<Lane>;
+  // A copy, so that another thread's close() cannot end the lane under a call.
+  static constexpr auto kOpen = [](const HeldLane& self) {
+    if (!self.value) Raise(absl::FailedPreconditionError("the lane has been closed"));
+    return HeldLane(*self.value);
+  };
+  nb::class_<HeldLane>(module, "Lane")
+      .def("logits",
+           [](const HeldLane& self, const HeldPlan& plan, int64_t rows) {
+             return FromTensor(OrRaise(kOpen(self).value->Logits(*plan.value, rows)));
+           })
+      .def(
+          "submit",
+          [](const HeldLane& self, const HeldPlan& plan, const nb::dict& values, uintptr_t stream) {
+            const Route op = ToRoute(values);
+            const HeldLane lane = kOpen(self);
+            Raise(
+                WithoutGil([&] { return lane.value->Submit(*plan.value, op, ToStream(stream)); }));
+          })
+      .def("wait",
+           [](const HeldLane& self, uintptr_t stream, bool wants_outputs) {
+             const HeldLane lane = kOpen(self);
+             kernels::Operator op = Route{
+                 .out = OrRaise(WithoutGil([&] { return lane.value->Wait(ToStream(stream)); }))};
+             nb::dict outputs;
+             if (!wants_outputs) return outputs;
+             for (const kernels::Field& field : kernels::FieldsOf(op).GivenTensors()) {
+               outputs[nb::cast(absl::StripPrefix(field.name, "out."))] =
+                   FromTensor(field.tensor());
+             }
+             return outputs;
+           })
+      .def("stats",
+           [](const HeldLane& self) {
+             const LaneStats stats = kOpen(self).value->stats();
+             return nb::make_tuple(stats.served, stats.fallbacks, stats.refused,
+                                   stats.server_device.ToString(), stats.why_cpu);
+           })
+      .def("close", &HeldLane::Drop);
+  module.def("open_lane", [](const HeldRouter& router, const std::vector<const HeldPlan*>& held,
+                             int64_t max_tokens, int gpu, double timeout_ms, bool local) {
+    std::vector<Plan<Route>> plans;
+    plans.reserve(held.size());
+    for (const HeldPlan* plan : held) plans.push_back(*plan->value);
+    const LaneOptions options = {max_tokens, Device{gpu}, absl::Milliseconds(timeout_ms),
+                                 local ? OnTimeout::kLocal : OnTimeout::kInvalid};
+    return HeldLane(OrRaise(WithoutGil([&] { return Lane::Open(*router.value, plans, options); })));
+  });
+}
+
 void BindServer(nb::module_& module) {
   using HeldServer = Held<OwnServer>;
   nb::class_<HeldServer>(module, "Server").def("close", &HeldServer::Drop);
@@ -126,6 +180,7 @@ void BindServer(nb::module_& module) {
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
   BindRouter(module);
+  BindLane(module);
   BindServer(module);
   module.def(
       "read_config",

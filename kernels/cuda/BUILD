@@ -4,7 +4,7 @@ cc_library(
     name = "launch",
     hdrs = ["gpu.h"],
     textual_hdrs = glob(["*.cuh"]),
-    visibility = ["//kernels:__subpackages__"],
+    visibility = ["//:product"],
     deps = ["@conda//:cudart"],
 )
 
@@ -14,6 +14,7 @@ cc_library(
     hdrs = ["runtime.h"],
     visibility = ["//:product"],
     deps = [
+        ":launch",
         "//kernels:status",
         "//kernels:tensor",
         "@conda//:cudart",

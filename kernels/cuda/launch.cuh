@@ -58,6 +58,11 @@ __device__ __forceinline__ void AwaitEarlierKernels(bool leaves_room = true) {
 #endif
 }
 
+// After that wait: whether a kernel with this optional switch has nothing to do.
+__device__ __forceinline__ bool SwitchedOff(const int32_t* only_if) {
+  return only_if != nullptr && *only_if == 0;
+}
+
 // The block's shared memory from `offset` on, which is the same throughout the warp. The shuffle
 // keeps the compiler from working the address out anew, slowly, at each use.
 __device__ __forceinline__ char* SharedMemory(int offset = 0) {

@@ -2,6 +2,8 @@
 
 #include <absl/strings/escaping.h>
 
+#include <random>
+
 namespace moeroute::kernels {
 namespace {
 
@@ -53,6 +55,31 @@ absl::StatusOr<std::string> GpuUuid(Device gpu) {
   std::string text = absl::BytesToHexString({uuid.bytes, sizeof(uuid.bytes)});
   for (const int dash : {20, 16, 12, 8}) text.insert(dash, "-");
   return "GPU-" + text;
+}
+
+absl::StatusOr<GpuInfo> InfoOf(Device gpu) {
+  cudaDeviceProp properties = {};
+  RETURN_IF_ERROR(CudaStatus(cudaGetDeviceProperties(&properties, gpu.cuda_ordinal),
+                             "reading the GPU's properties"));
+  if (properties.major < 8) {
+    return Invalid("%s must have compute capability 8.0 or later, got %d.%d", gpu.ToString(),
+                   properties.major, properties.minor);
+  }
+  return GpuInfo{.multiprocessors = properties.multiProcessorCount,
+                 .max_shared_bytes = static_cast<int>(properties.sharedMemPerBlockOptin),
+                 .has_clusters = properties.major >= 9};
+}
+
+std::string ContextName(Device gpu) {
+  int mps = 0;
+  cudaDeviceGetAttribute(&mps, cudaDevAttrMpsEnabled, gpu.cuda_ordinal);
+  if (mps != 0) return "mps";
+  // Not the process id, which containers repeat.
+  static const uint64_t kName = [] {
+    std::random_device random;
+    return uint64_t{random()} << 32 | random();
+  }();
+  return absl::StrCat("process-", kName);
 }
 
 DeviceScope::DeviceScope(Device device) {

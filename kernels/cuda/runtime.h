@@ -8,6 +8,7 @@
 #include <string>
 #include <string_view>
 
+#include "kernels/cuda/gpu.h"
 #include "kernels/status.h"
 #include "kernels/tensor.h"
 
@@ -30,6 +31,12 @@ absl::Status CudaStatus(CUresult error, std::string_view doing);
 int GpuCount();
 // As nvidia-smi spells it: "GPU-" and 32 hexadecimal digits in five groups.
 absl::StatusOr<std::string> GpuUuid(Device gpu);
+
+// Refuses a GPU that the kernels cannot run on.
+absl::StatusOr<GpuInfo> InfoOf(Device gpu);
+// Equal for two processes whose kernels run on this GPU side by side, rather than in turns: "mps"
+// under MPS, and otherwise a name of this process alone.
+std::string ContextName(Device gpu);
 
 // Makes a GPU current on this thread, and lets the thread allocate and synchronise without
 // breaking a graph capture elsewhere in the process. Does nothing for the CPU.

@@ -14,7 +14,7 @@ namespace {
 
 class CpuBackend : public Backend {
  public:
-  absl::Status Run(Operator& op, Stream /*stream*/) override {
+  absl::Status Run(Operator& op, Stream /*stream*/, const int32_t* /*only_if*/) override {
     ASSIGN_OR_RETURN(Pipeline pipeline, PipelineOf(op));
     absl::FixedArray<int32_t, 1024> id_copy(pipeline.CopiedIds());
     if (pipeline.select) SelectOnCpu(*pipeline.select, pipeline.GroupFrom(id_copy.data()));
@@ -53,7 +53,7 @@ absl::StatusOr<Pipeline> Backend::PipelineOf(const Operator& op) {
 absl::Status Run(Operator& op, const CallOptions& options) {
   ASSIGN_OR_RETURN(const Device device, PrepareCall(op, options));
   ASSIGN_OR_RETURN(Backend* const backend, Backend::For(device));
-  return backend->Run(op, options.stream);
+  return backend->Run(op, options.stream, nullptr);
 }
 
 }  // namespace moeroute::kernels

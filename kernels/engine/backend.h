@@ -22,17 +22,20 @@ class Backend {
 
   // Runs a call that PrepareCall() has accepted. On a GPU, OK means queued, unless some tensor is
   // in host memory: then the call is complete.
-  virtual absl::Status Run(Operator& op, Stream stream) = 0;
+  //
+  // `only_if` is null or, on a GPU that holds every tensor, a word there: the kernels do nothing if
+  // it is 0 when they run.
+  virtual absl::Status Run(Operator& op, Stream stream, const int32_t* only_if) = 0;
 
   // A copy of a host tensor on this device. Waits for no caller's stream, so it works under
   // capture.
   virtual absl::StatusOr<Tensor> Upload(const Tensor& from) = 0;
 
+  // Lowers a call whose tensors are all on this device, and makes the tables that it needs.
+  absl::StatusOr<Pipeline> PipelineOf(const Operator& op);
+
  protected:
   Backend() = default;
-
-  // Lowers a call whose tensors are all on this device.
-  absl::StatusOr<Pipeline> PipelineOf(const Operator& op);
 
  private:
   std::mutex mutex_;

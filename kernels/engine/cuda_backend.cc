@@ -20,27 +20,18 @@ class CudaBackend : public Backend {
   explicit CudaBackend(Device device) : device_(device) {}
 
   absl::Status Open() {
-    cudaDeviceProp properties = {};
-    RETURN_IF_ERROR(CudaStatus(cudaGetDeviceProperties(&properties, device_.cuda_ordinal),
-                               "reading the GPU's properties"));
-    if (properties.major < 8) {
-      return Invalid("%s must have compute capability 8.0 or later, got %d.%d", device_.ToString(),
-                     properties.major, properties.minor);
-    }
-    gpu_ = {.multiprocessors = properties.multiProcessorCount,
-            .max_shared_bytes = static_cast<int>(properties.sharedMemPerBlockOptin),
-            .has_clusters = properties.major >= 9};
+    ASSIGN_OR_RETURN(gpu_, InfoOf(device_));
     for (const auto load : {LoadSelectKernels, LoadGroupKernels, LoadFusedKernels}) {
       RETURN_IF_ERROR(CudaStatus(load(gpu_), "loading the kernels"));
     }
     return scratch_.Open(device_.cuda_ordinal);
   }
 
-  absl::Status Run(Operator& op, Stream stream) override {
+  absl::Status Run(Operator& op, Stream stream, const int32_t* only_if) override {
     const FieldList tensors = FieldsOf(op).GivenTensors();
     const auto* on_host = std::ranges::find_if(tensors, NeedsStaging);
     return OnDevice(device_, [&] {
-      if (on_host == tensors.end()) return Launch(op, stream);
+      if (on_host == tensors.end()) return Launch(op, stream, only_if);
       RETURN_IF_ERROR(RefuseCapture(
           device_, stream, absl::StrCat("a call with ", on_host->name, " in host memory")));
       // Wait even after a failure: queued copies still use the caller's memory.
@@ -60,8 +51,10 @@ class CudaBackend : public Backend {
     return !field.tensor().device.is_cuda() && field.tensor().size() > 0;
   }
 
-  absl::Status Launch(const Operator& op, Stream stream) {
+  absl::Status Launch(const Operator& op, Stream stream, const int32_t* only_if) {
     ASSIGN_OR_RETURN(Pipeline pipeline, PipelineOf(op));
+    if (pipeline.select) pipeline.select->only_if = only_if;
+    for (GroupArgs& stage : pipeline.groups.stages) stage.only_if = only_if;
     const Queue queue = {gpu_, stream};
     if (pipeline.CopiedIds() > 0) {
       const std::optional<cudaError_t> fused =
@@ -105,7 +98,7 @@ class CudaBackend : public Backend {
         RETURN_IF_ERROR(Copy(host, field.tensor(), stream));
       }
     }
-    RETURN_IF_ERROR(Launch(op, stream));
+    RETURN_IF_ERROR(Launch(op, stream, nullptr));
     for (const auto& [copy, host] : outputs) RETURN_IF_ERROR(Copy(copy, host, stream));
     return absl::OkStatus();
   }

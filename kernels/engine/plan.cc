@@ -108,14 +108,23 @@ absl::Status Plan::UseCopies(Device gpu, Operator& call) {
   return absl::OkStatus();
 }
 
-absl::Status Plan::Run(Operator& call, const CallOptions& options, bool wait) {
+absl::Status Plan::Run(Operator& call, const CallOptions& options, RunOptions how) {
   const std::shared_lock lock(mutex_);
   RETURN_IF_ERROR(BindLocked(call));
   ASSIGN_OR_RETURN(const Device device, PrepareCall(call, options, Checker::Tables::kTrust));
   if (device.is_cuda()) RETURN_IF_ERROR(UseCopies(device, call));
   ASSIGN_OR_RETURN(Backend* const backend, Backend::For(device));
-  RETURN_IF_ERROR(backend->Run(call, options.stream));
-  return wait ? Synchronize(device, options.stream) : absl::OkStatus();
+  RETURN_IF_ERROR(backend->Run(call, options.stream, how.only_if));
+  return how.wait ? Synchronize(device, options.stream) : absl::OkStatus();
+}
+
+absl::Status Plan::LoadOnto(Device device) {
+  if (!device.is_cuda()) return absl::OkStatus();
+  const std::shared_lock lock(mutex_);
+  Operator call = prototype_;
+  RETURN_IF_ERROR(UseCopies(device, call));
+  ASSIGN_OR_RETURN(Backend* const backend, Backend::For(device));
+  return backend->PipelineOf(call).status();
 }
 
 absl::Status Plan::Update(Operator changes, Stream stream) {
@@ -154,6 +163,14 @@ absl::Status Plan::Update(Operator changes, Stream stream) {
 Operator Plan::Prototype() {
   const std::shared_lock lock(mutex_);
   return prototype_;
+}
+
+Operator Plan::Constants() {
+  Operator op = Prototype();
+  for (const Field& field : FieldsOf(op).GivenTensors()) {
+    if (field.role != Role::kConstant) field.tensor() = {};
+  }
+  return op;
 }
 
 }  // namespace moeroute::kernels

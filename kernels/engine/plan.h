@@ -21,8 +21,15 @@ class Plan {
   // leaves all parameters at their defaults or repeats the plan's, and has no constants.
   absl::Status Bind(Operator& call);
 
-  // Binds and runs. With `wait`, no update on another stream can come while the call is queued.
-  absl::Status Run(Operator& call, const CallOptions& options, bool wait = false);
+  struct RunOptions {
+    bool wait;  // So that no update on another stream can come while the call is queued.
+    const int32_t* only_if;  // As Backend::Run()'s.
+  };
+  // Binds and runs.
+  absl::Status Run(Operator& call, const CallOptions& options, RunOptions how = {});
+
+  // Does now the loading and copying that the first call on a GPU would.
+  absl::Status LoadOnto(Device device);
 
   // Replaces the constants that `changes` has by others of the same dtype and shape. Waits for
   // `stream` first. Copies on GPUs keep their addresses, so captured graphs see the new values.
@@ -30,6 +37,8 @@ class Plan {
 
   // With inputs of no rows, and constants in host memory.
   Operator Prototype();
+  // The same without its inputs, as Update() takes it.
+  Operator Constants();
 
  private:
   explicit Plan(Operator prototype) : prototype_(std::move(prototype)) {}

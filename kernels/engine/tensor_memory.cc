@@ -53,6 +53,13 @@ absl::Status Copy(const Tensor& from, const Tensor& to, Stream stream) {
   });
 }
 
+absl::Status WriteBytes(const void* from, int64_t bytes, void* to, Device device) {
+  ASSIGN_OR_RETURN(const std::shared_ptr<CUstream_st> stream, NewStream(device));
+  RETURN_IF_ERROR(Copy(Tensor::Vector(DType::kUint8, bytes, from),
+                       Tensor::Vector(DType::kUint8, bytes, to, device), stream.get()));
+  return Synchronize(device, stream.get());
+}
+
 absl::StatusOr<Tensor> Clone(const Tensor& from, Device device, Stream stream) {
   const Device gpu = from.device.is_cuda() ? from.device : device;
   RETURN_IF_ERROR(RefuseCapture(gpu, stream, "copying a constant"));

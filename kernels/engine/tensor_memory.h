@@ -29,6 +29,9 @@ absl::StatusOr<Tensor> Allocate(const Tensor& shape, Device device);
 // queued on `stream`.
 absl::Status Copy(const Tensor& from, const Tensor& to, Stream stream);
 
+// Copies host bytes to `device`, and waits for no stream but its own.
+absl::Status WriteBytes(const void* from, int64_t bytes, void* to, Device device);
+
 // A dense copy on `device`, complete on return.
 absl::StatusOr<Tensor> Clone(const Tensor& from, Device device, Stream stream);
 

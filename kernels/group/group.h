@@ -21,6 +21,7 @@ enum class Bucketing : int32_t {
 struct GroupArgs {
   Integers ids;
   const int32_t* live_rows = nullptr;
+  const int32_t* only_if = nullptr;  // As SelectArgs'.
   int32_t rows = 0;
   Divisor columns;
   int32_t routes = 0;

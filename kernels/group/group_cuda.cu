@@ -18,6 +18,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   const BlockGrouper grouper(tiling, SharedMemory(), 0, args.routes);
   grouper.Clear();
   AwaitEarlierKernels();
+  if (SwitchedOff(args.only_if)) return;
   grouper.GroupOnlyTile(args, grouper.LoadAndFill(args));
 }
 
@@ -42,6 +43,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   const BlockGrouper grouper = GrouperOfTile(tiling, args);
   grouper.Clear();
   AwaitEarlierKernels();
+  if (SwitchedOff(args.only_if)) return;
   grouper.LoadAndFill(args);
   grouper.Rank(args);
 #pragma unroll 1
@@ -57,7 +59,8 @@ constexpr int kScanColumns = 8;
 constexpr int kScanSlices = kMaxThreads / kScanColumns;
 
 // An exclusive sum down each column of counts; the row after the last tile gets the totals.
-__global__ void __launch_bounds__(kMaxThreads) ScanTiles(const Scratch scratch, const int pitch) {
+__global__ void __launch_bounds__(kMaxThreads)
+    ScanTiles(const Scratch scratch, const int pitch, const int32_t* const only_if) {
   auto* slice_sums = reinterpret_cast<int32_t*>(SharedMemory());
   const int slice = threadIdx.x / kScanColumns;
   const int per_slice = CeilDiv(scratch.tiles, kScanSlices);
@@ -67,6 +70,7 @@ __global__ void __launch_bounds__(kMaxThreads) ScanTiles(const Scratch scratch, 
   const uint16_t* __restrict__ counts = scratch.counts + column;
   int32_t* __restrict__ scanned = scratch.scanned + column;
   AwaitEarlierKernels();
+  if (SwitchedOff(only_if)) return;
   int32_t sum = 0;
 #pragma unroll 4
   for (int tile = first; tile < end; ++tile) sum += counts[size_t(tile) * pitch];
@@ -128,6 +132,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   for (int i = threadIdx.x; i < 2 * pitch; i += blockDim.x) sums[i] = 0;
   __syncthreads();
   AwaitEarlierKernels(/*leaves_room=*/false);
+  if (SwitchedOff(args.only_if)) return;
   const int first = blockIdx.x * tiling.tile_routes + threadIdx.x;
   const int end = PlacesRoutes(args) ? min(args.routes, (blockIdx.x + 1) * tiling.tile_routes) : 0;
   int32_t tickets[kAtOnce];
@@ -211,7 +216,7 @@ cudaError_t LaunchGroup(const GroupArgs& args, void* scratch_memory, const Queue
              {passes.tiles, kMaxGroupWarps, tiling.SharedBytes()}, queue, tiling, scratch, args);
   if (error == cudaSuccess && scratch.scanned != nullptr) {
     error = Launch(ScanTiles, {tiling.pitch / kScanColumns, kMaxGroupWarps, 4 * kMaxThreads}, queue,
-                   scratch, tiling.pitch);
+                   scratch, tiling.pitch, args.only_if);
   }
   if (error != cudaSuccess) return error;
   // This pass has its sums, and of the grouper's tables only those for laying out.

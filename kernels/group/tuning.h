@@ -41,6 +41,7 @@ template <class Args, class Fix>
 MOEROUTE_SHARED void ForAssumptions(Args& args, Fix fix) {
   fix(args.bucketing, Bucketing::kExpert);
   fix(args.ids.dtype, DType::kInt32);
+  fix(args.only_if, nullptr);
   fix(args.counts, nullptr);
   fix(args.membership, nullptr);
   fix(args.weights, nullptr);

@@ -37,6 +37,7 @@ __global__ void __launch_bounds__(kMaxGroupWarps* kWarpSize)
   const int end_row = min(first_row + layout.rows_per_block, select.rows);
   grouper.Clear();
   AwaitEarlierKernels();
+  if (SwitchedOff(select.only_if)) return;
 
   const auto prepare = [&](const GroupArgs& args) {
     FillOutputs(args);

@@ -28,6 +28,7 @@ struct SelectArgs {
   Floats bias;
   const uint8_t* is_padding = nullptr;
   const int32_t* live_rows = nullptr;
+  const int32_t* only_if = nullptr;  // CUDA: if given, nothing is done unless it is not 0.
 
   ScoringFunc scoring = ScoringFunc::kSigmoid;
   DType rounding = DType::kFloat32;  // Of scores, biases, keys and group scores.

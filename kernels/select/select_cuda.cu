@@ -24,6 +24,7 @@ __global__ void __launch_bounds__(kSelectWarpsPerBlock* kWarpSize,
   const int row = blockIdx.x * kSelectWarpsPerBlock + warp;
   if (row >= args.rows) return;
   AwaitEarlierKernels(launch.leaves_room);
+  if (SwitchedOff(args.only_if)) return;
   typename T::Row selector(args, layout, shared, row);
   T::Write(args, selector, row, launch.id_copy);
 }

@@ -9,30 +9,6 @@ RawClient::RawClient(const std::string& address)
   CHECK_OK(Open());
 }
 
-absl::StatusOr<uint64_t> RawClient::Register(v1::RegisterBufferRequest request, uint64_t size,
-                                             const std::string& uuid) {
-  request.set_session_token(token());
-  request.set_size_bytes(size);
-  request.set_device_uuid(uuid);
-  ASSIGN_OR_RETURN(const auto response, CallAsIs(&Stub::RegisterBuffer, request));
-  return response.buffer_id();
-}
-
-absl::StatusOr<uint64_t> RawClient::Register(const memory::Descriptor& descriptor, uint64_t size,
-                                             const std::string& uuid) {
-  ASSIGN_OR_RETURN(const uint64_t descriptor_id, SendDescriptor(descriptor));
-  v1::RegisterBufferRequest request;
-  request.set_descriptor_id(descriptor_id);
-  return Register(request, size, uuid);
-}
-
-absl::StatusOr<uint64_t> RawClient::RegisterIpc(const std::string& handle, uint64_t size,
-                                                const std::string& uuid) {
-  v1::RegisterBufferRequest request;
-  request.set_cuda_ipc_handle(handle);
-  return Register(request, size, uuid);
-}
-
 absl::Status RawClient::Release(uint64_t buffer_id) {
   v1::ReleaseBufferRequest request;
   request.set_session_token(token());

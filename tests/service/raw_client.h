@@ -18,20 +18,12 @@ class RawClient : public client::Link {
  public:
   explicit RawClient(const std::string& address);
 
-  absl::StatusOr<uint64_t> Register(const memory::Descriptor& descriptor, uint64_t size,
-                                    const std::string& uuid = "");
-  absl::StatusOr<uint64_t> RegisterIpc(const std::string& handle, uint64_t size,
-                                       const std::string& uuid);
   absl::Status Release(uint64_t buffer_id);
 
   // Top-1 of float32 logits at an offset in a buffer.
   v1::TopkSoftmaxRequest Top1(uint64_t buffer_id, uint64_t offset, int64_t rows, int64_t experts);
   // The ids of the answer.
   absl::StatusOr<Values> Ids(const v1::TopkSoftmaxRequest& request);
-
- private:
-  absl::StatusOr<uint64_t> Register(v1::RegisterBufferRequest request, uint64_t size,
-                                    const std::string& uuid);
 };
 
 // Top-1 of one inline row, whose best expert is 1.

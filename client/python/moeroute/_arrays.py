@@ -1,5 +1,6 @@
-"""Arrays of any library, in the form that the bindings take. Never imports torch by itself."""
+"""Arrays of any library, in the form that the bindings take. Needs torch only for tensors."""
 
+import importlib
 import sys
 from typing import Any
 
@@ -77,9 +78,25 @@ def empty_like(like: Array, shape: tuple[int, ...], dtype: str) -> Array:
     return library.empty(shape, dtype=getattr(library, dtype), device=like.device)
 
 
-def current_stream() -> int:
-    """torch's current stream on its current GPU, if it uses one."""
+def view_of(shared: Shared, *, as_torch: bool) -> Array:
+    """A torch tensor or a NumPy array over memory of the bindings."""
+    source, dtype = shared
+    if as_torch:
+        torch = importlib.import_module("torch")
+        return torch.from_dlpack(source).view(getattr(torch, dtype))
+    array = np.from_dlpack(source)
+    return (
+        array.view(importlib.import_module("ml_dtypes").bfloat16) if dtype == "bfloat16" else array
+    )
+
+
+def is_torch(array: Array) -> bool:
+    return _torch_of(array) is not None
+
+
+def current_stream(gpu: int | None = None) -> int:
+    """torch's current stream on a GPU, by default its current one, if it uses any."""
     torch = sys.modules.get("torch")
     if torch is None or not torch.cuda.is_initialized():
         return 0
-    return int(torch.cuda.current_stream().cuda_stream)
+    return int(torch.cuda.current_stream(gpu).cuda_stream)

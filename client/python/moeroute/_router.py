@@ -1,12 +1,13 @@
 """The operators. docs/operators.md has their exact rules, and docs/python.md those of arrays."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
 from . import _native
 from ._arrays import Array, dtype_name
 from ._call import Call, Out
 from ._config import RouterConfig, config_fields
+from ._lane import Lane, open_lane
 from ._plan import Plan
 from ._results import Alignment, DispatchLayout, DispatchPlan, FlatTopk, MappedExperts, Routes, Topk
 from ._stages import RouteOptions, Stages, route_call
@@ -300,6 +301,22 @@ class Router:
         """Checks a `route` once and copies its constants. `dtype` is that of its logits."""
         call = route_call({**config_fields(config), "bias": bias, **stages})
         return Plan(self._native.plan(call.values, dtype_name(dtype), call.stream_and_gpu()[0]))
+
+    def lane(
+        self,
+        plans: Sequence[Plan],
+        *,
+        max_tokens: int,
+        device: Any = "cpu",
+        timeout_ms: float = 5.0,
+        on_timeout: str = "local",
+    ) -> Lane:
+        """Opens a way to run `plans` in the server without an RPC. See docs/lanes.md.
+
+        A step that the server does not answer in time is computed here or, if `on_timeout` is
+        "invalid", gets ids -1.
+        """
+        return open_lane(self._native, plans, max_tokens, device, timeout_ms, on_timeout)
 
 
 def local() -> Router:

@@ -1,0 +1,99 @@
+#include "proto/lane_layout.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "kernels/engine/call.h"
+#include "kernels/engine/tensor_memory.h"
+#include "proto/wire_limits.h"
+
+namespace moeroute::proto {
+
+absl::Status CheckLaneTimeout(absl::Duration timeout) {
+  if (timeout >= kMinLaneTimeout && timeout <= kMaxLaneTimeout) return absl::OkStatus();
+  return Invalid("timeout must be between %s and %s, got %s", absl::FormatDuration(kMinLaneTimeout),
+                 absl::FormatDuration(kMaxLaneTimeout), absl::FormatDuration(timeout));
+}
+
+absl::StatusOr<LaneLayout> LaneLayout::Create(Plans plans, int64_t max_tokens) {
+  kernels::Checker check(kernels::Checker::Tables::kTrust);
+  check.Range("the number of plans", std::ssize(plans), 1, kMaxLanePlans);
+  check.Range("max_tokens", max_tokens, 1, kMaxLaneTokens);
+  for (const std::shared_ptr<kernels::Plan>& plan : plans) {
+    const kernels::Operator op = plan->Prototype();
+    check.That(std::holds_alternative<Route>(op), "plans must each be of Route, got one of %s",
+               kernels::NameOfOperator(op));
+  }
+  RETURN_IF_ERROR(check.status());
+  LaneLayout layout;
+  layout.plans_ = std::move(plans);
+  layout.max_tokens_ = max_tokens;
+  // Measuring reads no tensor, so any addresses do that lie far enough apart.
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  layout.Place(reinterpret_cast<char*>(uintptr_t{1} << 40),
+               reinterpret_cast<char*>(uintptr_t{2} << 40), {});
+  for (uint32_t plan = 0; plan < layout.plans_.size(); ++plan) {
+    ASSIGN_OR_RETURN(const Frame largest,
+                     layout.MakeFrame({plan, static_cast<uint32_t>(max_tokens), true,
+                                       static_cast<uint32_t>(DType::kInt64)}));
+    layout.input_bytes_ = std::max(layout.input_bytes_, largest.input_bytes);
+    layout.output_bytes_ = std::max(layout.output_bytes_, largest.output_bytes);
+  }
+  return layout;
+}
+
+void LaneLayout::Place(char* inputs, char* outputs, Device device, std::shared_ptr<void> owner) {
+  inputs_ = inputs;
+  outputs_ = outputs;
+  device_ = device;
+  owner_ = std::move(owner);
+  last_frames_.assign(plans_.size(), std::nullopt);
+}
+
+absl::StatusOr<Frame> LaneLayout::MakeFrame(Step step) const {
+  Frame frame;
+  const auto pack = [&](const Tensor& shape, char* start, int64_t& used) {
+    Tensor tensor = kernels::DenseAt(shape, start + used, device_);
+    tensor.owner = owner_;
+    used += kernels::SlotBytes(shape);
+    return tensor;
+  };
+  const auto input = [&](const Tensor& shape) { return pack(shape, inputs_, frame.input_bytes); };
+  kernels::Plan& plan = *plans_[step.plan];
+  const Route prototype = std::get<Route>(plan.Prototype());
+  Route& call = frame.call;
+  call.live_rows = input(Tensor::Vector(DType::kInt32, 1));
+  call.logits =
+      input(Tensor::Matrix(prototype.logits.dtype, step.rows, prototype.logits.columns()));
+  if (step.has_padding) call.is_padding = input(Tensor::Vector(DType::kUint8, step.rows));
+  if (prototype.input_ids.given()) {
+    const auto dtype = static_cast<DType>(step.input_ids_dtype);
+    kernels::Checker check(kernels::Checker::Tables::kTrust);
+    if (!check.OneOf("input_ids.dtype", dtype, kernels::kIdTypes)) return check.status();
+    call.input_ids = input(Tensor::Vector(dtype, step.rows));
+  }
+  kernels::Operator bound = call;
+  RETURN_IF_ERROR(plan.Bind(bound));
+  const auto output = [&](std::string_view /*name*/, const Tensor& shape) {
+    return pack(shape, outputs_, frame.output_bytes);
+  };
+  RETURN_IF_ERROR(
+      kernels::PrepareCall(bound, {.allocate = output}, kernels::Checker::Tables::kTrust).status());
+  call.out = std::get<Route>(bound).out;
+  return frame;
+}
+
+absl::StatusOr<const Frame*> LaneLayout::FrameOf(Step step) {
+  if (step.plan >= plans_.size() || step.rows > max_tokens_) {
+    return Invalid("a step must have one of %d plans and at most %d rows, got plan %d and %d rows",
+                   plans_.size(), max_tokens_, uint32_t{step.plan}, uint32_t{step.rows});
+  }
+  auto& last = last_frames_[step.plan];
+  if (!last || last->first != std::bit_cast<uint32_t>(step)) {
+    ASSIGN_OR_RETURN(Frame frame, MakeFrame(step));
+    last.emplace(std::bit_cast<uint32_t>(step), std::move(frame));
+  }
+  return &last->second;
+}
+
+}  // namespace moeroute::proto

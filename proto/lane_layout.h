@@ -1,0 +1,73 @@
+// Where a step's tensors lie in a lane's data buffer. Client and server each work this out from the
+// plans, so the server takes no address or size from shared memory.
+#pragma once
+
+#include <absl/time/time.h>
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "kernels/engine/plan.h"
+#include "proto/mailbox.h"
+
+namespace moeroute::proto {
+
+inline constexpr int64_t kMaxLanePlans = 1024;
+inline constexpr int64_t kMaxLaneTokens = 65536;
+
+// Refuses one outside the limits.
+absl::Status CheckLaneTimeout(absl::Duration timeout);
+
+// A request's content.
+struct Step {
+  uint32_t plan : 10 = 0;
+  uint32_t rows : 17 = 0;
+  uint32_t has_padding : 1 = 0;
+  uint32_t input_ids_dtype : 4 = 0;  // For a hash layer.
+};
+
+// The tensors of a step. Its inputs are packed together from a live row count on, and so are its
+// outputs.
+struct Frame {
+  Route call;  // For the plan.
+  int64_t input_bytes = 0;
+  int64_t output_bytes = 0;
+};
+
+// The buffer holds the answer's Word, the inputs and the answer slot.
+class LaneLayout {
+ public:
+  using Plans = std::vector<std::shared_ptr<kernels::Plan>>;
+  static constexpr int64_t kInputsOffset = 256;
+
+  static absl::StatusOr<LaneLayout> Create(Plans plans, int64_t max_tokens);
+
+  int64_t input_bytes() const { return input_bytes_; }
+  int64_t output_bytes() const { return output_bytes_; }
+  int64_t outputs_offset() const { return kInputsOffset + input_bytes_; }
+  int64_t bytes() const { return outputs_offset() + output_bytes_; }
+  int64_t max_tokens() const { return max_tokens_; }
+  const Plans& plans() const { return plans_; }
+
+  // Where its user keeps the inputs and outputs. `owner` goes into each tensor.
+  void Place(char* inputs, char* outputs, Device device, std::shared_ptr<void> owner = nullptr);
+
+  // Checks the step. The frame stays valid until the next call for the same plan.
+  absl::StatusOr<const Frame*> FrameOf(Step step);
+
+ private:
+  absl::StatusOr<Frame> MakeFrame(Step step) const;
+
+  Plans plans_;
+  int64_t max_tokens_ = 0;
+  int64_t input_bytes_ = 0;
+  int64_t output_bytes_ = 0;
+  char* inputs_ = nullptr;
+  char* outputs_ = nullptr;
+  Device device_;
+  std::shared_ptr<void> owner_;
+  std::vector<std::optional<std::pair<uint32_t, Frame>>> last_frames_;  // By plan, with its Step.
+};
+
+}  // namespace moeroute::proto

@@ -1,0 +1,107 @@
+// The protocol of a lane, shared by host threads and CUDA kernels. It is private to one release.
+//
+// The client writes a step's inputs and then posts a request. The server writes the outputs into an
+// answer slot, and then answers with the request's number. After a time-out the client posts
+// nothing until that answer has come, and then discards it. So the slot is never read while it is
+// written, and a new server need only answer whatever request is open.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/element.h"
+
+namespace moeroute::proto {
+
+inline constexpr uint32_t kMailboxVersion = 1;
+// Every lane's numbers wrap soon, so that a fault there cannot lie hidden.
+inline constexpr uint32_t kFirstSequence = 0U - 100;
+
+// A request or an answer: a sequence number and 32 bits more, read and written as one.
+class Word {
+ public:
+  struct Value {
+    uint32_t sequence;
+    uint32_t content;
+
+    MOEROUTE_SHARED uint64_t Packed() const { return uint64_t{sequence} << 32 | content; }
+  };
+
+  // Sees all that was written before the Store() of the value that it returns.
+  MOEROUTE_SHARED Value Load() const {
+    uint64_t bits = 0;
+#ifdef __CUDA_ARCH__
+    asm volatile("ld.acquire.sys.u64 %0, [%1];" : "=l"(bits) : "l"(&bits_) : "memory");
+#else
+    bits = __atomic_load_n(&bits_, __ATOMIC_ACQUIRE);
+#endif
+    return {static_cast<uint32_t>(bits >> 32), static_cast<uint32_t>(bits)};
+  }
+
+  MOEROUTE_SHARED void Store(Value value) {
+#ifdef __CUDA_ARCH__
+    asm volatile("st.release.sys.u64 [%0], %1;" ::"l"(&bits_), "l"(value.Packed()) : "memory");
+#else
+    __atomic_store_n(&bits_, value.Packed(), __ATOMIC_RELEASE);
+#endif
+  }
+
+ private:
+  alignas(128) uint64_t bits_ = uint64_t{kFirstSequence} << 32;
+};
+
+// An answer's content.
+enum class Verdict : uint32_t {
+  kRouted,
+  kPaused,   // The server's plans may be out of date.
+  kRefused,  // The request made no sense, or running it failed.
+};
+
+// In host memory, where the server polls it.
+struct Mailbox {
+  uint32_t version = kMailboxVersion;
+  Word request;
+  Word paused;  // Its content is not 0 while the server must not route.
+};
+
+struct StepCounts {
+  uint64_t served = 0;
+  uint64_t fallbacks = 0;
+  uint64_t refused = 0;
+};
+
+// The client's side. It lives on the lane's device, since a graph's replay repeats its constants.
+struct ClientState {
+  // Whether this step goes to the server. If so, its inputs are written and then Post() is called.
+  MOEROUTE_SHARED bool Begin(const Word& answer) {
+    posted = !overdue || answer.Load().sequence == sequence;
+    return posted;
+  }
+
+  MOEROUTE_SHARED void Post(Mailbox& mailbox, uint32_t content) {
+    mailbox.request.Store({++sequence, content});
+  }
+
+  // Waits until expired() at most, and says whether the answer slot holds this step's outputs.
+  template <class Expired>
+  MOEROUTE_SHARED bool Await(const Word& answer, Expired expired) {
+    Word::Value seen = {};
+    if (posted) {
+      // The answer is read once more after the time is up, in case this thread was held up itself.
+      for (bool last = false; (seen = answer.Load()).sequence != sequence && !last;)
+        last = expired();
+      overdue = seen.sequence != sequence;
+    }
+    const bool answered = posted && !overdue;
+    const bool routed = answered && seen.content == static_cast<uint32_t>(Verdict::kRouted);
+    ++(routed ? counts.served : counts.fallbacks);
+    counts.refused += answered && seen.content == static_cast<uint32_t>(Verdict::kRefused);
+    return routed;
+  }
+
+  StepCounts counts;
+  uint32_t sequence = kFirstSequence;
+  bool overdue = false;  // The last request was not answered in time.
+  bool posted = false;
+};
+
+}  // namespace moeroute::proto

@@ -1,0 +1,60 @@
+#include "server/lane_poller.h"
+
+#include <algorithm>
+
+namespace moeroute::server {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// Longer than the gap between two steps of a busy engine.
+constexpr std::chrono::milliseconds kSpinTime(100);
+// Bounds the delay of the first step after a pause, however long a lane would wait.
+constexpr absl::Duration kLongestNap = absl::Microseconds(1250);
+constexpr int kRoundsBetweenYields = 256;
+
+}  // namespace
+
+LanePoller::LanePoller() : thread_([this](const std::stop_token& stop) { Work(stop); }) {}
+
+std::shared_ptr<ServedLane> LanePoller::Serve(std::shared_ptr<ServedLane> lane) {
+  const auto change = [this](const auto& how) {
+    const std::lock_guard lock(mutex_);
+    how();
+    changed_ = true;
+    wake_.notify_one();
+  };
+  change([&] { lanes_.push_back(lane); });
+  return {lane.get(),
+          [this, change, lane](ServedLane*) { change([&] { std::erase(lanes_, lane); }); }};
+}
+
+void LanePoller::Work(const std::stop_token& stop) {
+  std::vector<std::shared_ptr<ServedLane>> lanes;
+  absl::Duration nap = absl::Hours(1);
+  for (Clock::time_point last_traffic; !stop.stop_requested();) {
+    if (changed_) {
+      const std::lock_guard lock(mutex_);
+      changed_ = false;
+      lanes = lanes_;
+      nap = lanes.empty() ? absl::Hours(1) : kLongestNap;
+      for (const auto& lane : lanes) nap = std::min(nap, lane->timeout() / 4);
+    }
+    const bool spinning = !lanes.empty() && Clock::now() - last_traffic < kSpinTime;
+    bool traffic = false;
+    for (int round = 0; round < (spinning ? kRoundsBetweenYields : 1); ++round) {
+      for (const auto& lane : lanes) traffic |= lane->Poll();
+      __builtin_ia32_pause();
+    }
+    if (traffic) last_traffic = Clock::now();
+    if (traffic || spinning) {
+      std::this_thread::yield();  // A client may be waiting for this core.
+    } else {
+      std::unique_lock lock(mutex_);
+      wake_.wait_for(lock, stop, absl::ToChronoMicroseconds(nap),
+                     [this] { return changed_.load(); });
+    }
+  }
+}
+
+}  // namespace moeroute::server

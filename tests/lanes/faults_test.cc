@@ -1,0 +1,92 @@
+// Lanes whose server dies, stalls or restarts.
+#include <csignal>
+
+#include "kernels/engine/tensor_memory.h"
+#include "tests/lanes/fixture.h"
+#include "tests/support/graph.h"
+
+namespace moeroute::test {
+namespace {
+
+constexpr absl::Duration kTimeout = absl::Milliseconds(50);
+
+#define SKIP_UNLESS_THE_SERVER_MAY_BE_SIGNALLED() \
+  if (GetParam().embedded || UnderMps())          \
+  GTEST_SKIP() << "needs a server that may be killed: not embedded, and not under MPS"
+
+TEST_P(Lanes, LoseNoStepWhileTheServerFreezesDiesAndRestarts) {
+  SKIP_UNLESS_THE_SERVER_MAY_BE_SIGNALLED();
+  // The second is beyond what one launch routes.
+  for (const int64_t rows : {4, 600}) {
+    const Lane lane = Open(kTimeout, OnTimeout::kLocal, rows);
+    const Route placed = std::get<Route>(CopiedTo(device(), Inputs(rows)));
+    Route::Outputs outputs;
+    const auto run = [&] { outputs = OrDie(lane.Run(*plan_, placed, stream_.get())); };
+    std::optional<Graph> graph;
+    if (device().is_cuda()) graph.emplace(stream_.get(), run);
+    // Says whether the server served it.
+    const auto step = [&] {
+      const uint64_t served = lane.stats().served;
+      const Route inputs = Inputs(rows);
+      CHECK_OK(kernels::Copy(inputs.logits, placed.logits, stream_.get()));
+      graph ? graph->Launch() : run();
+      EXPECT_EQ(Difference(outputs, prototype_, inputs), "");
+      return lane.stats().served > served;
+    };
+    const auto expect_an_outage = [&](const std::function<void()>& end) {
+      for (int i = 0; i < 5; ++i) EXPECT_FALSE(step());
+      end();
+      EXPECT_TRUE(Eventually(step));
+    };
+    EXPECT_TRUE(Eventually(step));
+    server_->Freeze();
+    expect_an_outage([&] { server_->Thaw(); });
+    server_->Stop(SIGKILL);
+    expect_an_outage([&] { StartServer(); });
+    EXPECT_GE(lane.stats().fallbacks, 10);
+    EXPECT_EQ(lane.stats().refused, 0);
+  }
+}
+
+TEST_P(Lanes, StayLocalWhenAServerStopsAndGoOnWithItsSuccessor) {
+  const Lane lane = Open(kTimeout);
+  const auto served = [&] {
+    const uint64_t before = lane.stats().served;
+    EXPECT_EQ(Step(lane, Inputs(3)), "");
+    return lane.stats().served > before;
+  };
+  EXPECT_TRUE(Eventually(served));
+  embedded_.reset();
+  server_.reset();
+  EXPECT_FALSE(served());
+  StartServer();
+  EXPECT_TRUE(Eventually(served));
+}
+
+TEST_P(Lanes, CanMarkALateStepInvalid) {
+  const Lane lane = Open(kTimeout, OnTimeout::kInvalid);
+  embedded_.reset();
+  server_.reset();
+  const Route placed = std::get<Route>(CopiedTo(device(), Inputs(3)));
+  Route no_rows = Inputs(3);
+  no_rows.live_rows = VectorOf({0}, DType::kInt32);
+  EXPECT_EQ(Difference(OrDie(lane.Run(*plan_, placed, stream_.get())), prototype_, no_rows), "");
+  EXPECT_EQ(lane.stats().fallbacks, 1);
+}
+
+TEST_P(Lanes, NeverUseConstantsWhoseUpdateTheServerMissed) {
+  SKIP_UNLESS_THE_SERVER_MAY_BE_SIGNALLED();
+  const Lane lane = Open();
+  server_->Freeze();
+  prototype_.bias = NormalVector(random_, 256, 1);
+  ASSERT_OK(plan_->Update({.bias = prototype_.bias}, stream_.get()));
+  server_->Stop(SIGKILL);
+  StartServer();
+  EXPECT_TRUE(Eventually([&] {
+    EXPECT_EQ(Step(lane, Inputs(3)), "");
+    return lane.stats().served > 0;
+  }));
+}
+
+}  // namespace
+}  // namespace moeroute::test

@@ -1,0 +1,51 @@
+// Runs a test for each way that a lane can be served.
+#pragma once
+
+#include "client/lane.h"
+#include "server/server.h"
+#include "tests/service/raw_client.h"
+
+namespace moeroute::test {
+
+struct Placement {
+  std::string name;
+  Device device;
+  bool embedded = false;
+};
+
+void PrintTo(const Placement& placement, std::ostream* out);
+
+class Lanes : public testing::TestWithParam<Placement> {
+ protected:
+  // So long that a busy machine does not reach it.
+  static constexpr absl::Duration kPatient = absl::Seconds(10);
+
+  void SetUp() override;
+  void StartServer();
+  static Device device() { return GetParam().device; }
+  static bool UnderMps() { return device().is_cuda() && kernels::ContextName(device()) == "mps"; }
+
+  Lane Open(absl::Duration timeout = kPatient, OnTimeout on_timeout = OnTimeout::kLocal,
+            int64_t max_tokens = 16);
+  // Fresh logits for the plan, in host memory.
+  Route Inputs(int64_t rows);
+  // Takes a step with host inputs, and returns the name of the first output that differs from a
+  // local call of `prototype` with them, if one does.
+  std::string Step(const Lane& lane, const Route& inputs) {
+    return Step(lane, *plan_, prototype_, inputs);
+  }
+  std::string Step(const Lane& lane, const Plan<Route>& plan, Route prototype, const Route& inputs);
+  std::string Difference(const Route::Outputs& outputs, Route prototype, const Route& inputs);
+
+  TemporaryFolder folder_;
+  const std::string address_ = "unix:" + folder_.path() + "/s";
+  std::unique_ptr<Server> embedded_;
+  std::optional<ServerProcess> server_;
+  std::shared_ptr<CUstream_st> stream_;
+  Random random_{1};
+  Route prototype_;  // DeepSeek-V3's, with blocks of 8.
+  Router router_ = Router::Local();
+  std::optional<Plan<Route>> plan_;
+};
+
+}  // namespace moeroute::test

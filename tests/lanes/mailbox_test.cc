@@ -1,0 +1,93 @@
+// The server's side of a lane, against a client that keeps no rule.
+#include <bit>
+
+#include "client/lane.h"
+#include "memory/host.h"
+#include "proto/lane_layout.h"
+#include "tests/service/raw_client.h"
+
+namespace moeroute::test {
+namespace {
+
+using proto::Verdict;
+
+class Mailbox : public testing::Test {
+ protected:
+  Mailbox() {
+    header() = {};
+    answer() = {};
+    request_.set_session_token(client_.token());
+    request_.set_mailbox_buffer_id(
+        OrDie(client_.Register(mailbox_.descriptor, mailbox_.region.size)));
+    request_.set_data_buffer_id(OrDie(client_.Register(data_.descriptor, data_.region.size)));
+    request_.add_plan_ids(OrDie(client_.CreatePlan(prototype_)));
+    request_.set_max_tokens(4);
+    request_.set_timeout_us(5000);
+  }
+
+  proto::Mailbox& header() const {
+    return *static_cast<proto::Mailbox*>(mailbox_.region.data.get());
+  }
+  proto::Word& answer() const { return *static_cast<proto::Word*>(data_.region.data.get()); }
+  absl::Status Open() { return client_.Call(&Stub::OpenLane, request_).status(); }
+
+  Verdict Ask(uint32_t content) {
+    header().request.Store({++sequence_, content});
+    EXPECT_TRUE(Eventually([&] { return answer().Load().sequence == sequence_; }));
+    return static_cast<Verdict>(answer().Load().content);
+  }
+
+  ServerProcess server_{"cpu"};
+  RawClient client_{server_.unix_address};
+  const Route prototype_ = {.config = {8, 2}, .logits = MatrixOf(8, {}), .block_size = 2};
+  memory::Shareable mailbox_ = OrDie(memory::CreateHost(sizeof(proto::Mailbox)));
+  memory::Shareable data_ = OrDie(memory::CreateHost(4096));
+  v1::OpenLaneRequest request_;
+  uint32_t sequence_ = 0;
+};
+
+TEST_F(Mailbox, IsCheckedWhenItsLaneOpens) {
+  header().version = 77;
+  EXPECT_THAT(Open(), IsInvalid("the mailbox must have version 1, got 77"));
+  header() = {};
+  request_.set_max_tokens(1000);
+  EXPECT_THAT(Open(), FailsWith(absl::StatusCode::kOutOfRange,
+                                "the lane's data must lie within its buffer (4096 bytes)"));
+  request_.set_max_tokens(4);
+  request_.add_plan_ids(
+      OrDie(client_.CreatePlan(TopkSoftmax{.gating_output = RowOf({0}), .topk = 1})));
+  EXPECT_THAT(Open(), IsInvalid("plans must each be of Route, got one of TopkSoftmax"));
+}
+
+TEST_F(Mailbox, NonsenseGetsAnErrorAndDisturbsNoOtherLane) {
+  ASSERT_OK(Open());
+  const Router router = OrDie(Router::Connect(server_.unix_address));
+  const Plan<Route> plan = OrDie(router.MakePlan(prototype_));
+  const Lane other = OrDie(Lane::Open(router, {plan}, {1, {}, absl::Seconds(10)}));
+  Random random(1);
+  EXPECT_EQ(Ask(std::bit_cast<uint32_t>(proto::Step{0, 5})), Verdict::kRefused);
+  EXPECT_EQ(Ask(std::bit_cast<uint32_t>(proto::Step{1, 1})), Verdict::kRefused);
+  for (int turn = 0; turn < 200; ++turn) {
+    std::generate_n(static_cast<uint64_t*>(data_.region.data.get()) + 32, 480, std::ref(random));
+    EXPECT_EQ(Ask(std::bit_cast<uint32_t>(proto::Step{0, 4, 1})), Verdict::kRouted);
+    Ask(random());
+    EXPECT_EQ(ValuesOf(OrDie(other.Run(plan, {.logits = RowOf({0, 0, 1, 0, 2, 0, 0, 0})})).ids),
+              (Values{4, 2}));
+  }
+  EXPECT_EQ(other.stats().served, 200);
+}
+
+TEST_F(Mailbox, APausedLaneIsAnsweredButNotRouted) {
+  ASSERT_OK(Open());
+  header().paused.Store({0, 1});
+  EXPECT_EQ(Ask(std::bit_cast<uint32_t>(proto::Step{0, 1})), Verdict::kPaused);
+}
+
+TEST_F(Mailbox, IsUnmappedOnceItsSessionEnds) {
+  ASSERT_OK(Open());
+  EXPECT_TRUE(client_.HangUp(absl::Seconds(20)));
+  EXPECT_EQ(server_.MappedMemfds(), 0);
+}
+
+}  // namespace
+}  // namespace moeroute::test

@@ -1,0 +1,185 @@
+// Lanes whose server is well.
+#include "kernels/engine/tensor_memory.h"
+#include "proto/mailbox.h"
+#include "tests/lanes/fixture.h"
+#include "tests/support/graph.h"
+
+namespace moeroute::test {
+namespace {
+
+TEST_P(Lanes, AreServedWhereTheyDoNotTakeTurnsWithTheirServer) {
+  const LaneStats stats = Open().stats();
+  const bool side_by_side = GetParam().embedded || UnderMps();
+  EXPECT_EQ(stats.server_device, side_by_side ? device() : Device::Cpu());
+  EXPECT_EQ(stats.why_cpu.find("take turns") != std::string::npos,
+            device().is_cuda() && !side_by_side);
+}
+
+TEST_P(Lanes, GiveTheLocalBitsForEveryKindOfStepAsTheirNumbersWrap) {
+  const Route hashed = {.config = {.num_experts = 6,
+                                   .topk = 2,
+                                   .scoring_func = ScoringFunc::kSqrtSoftplus,
+                                   .hash_routing = true},
+                        .logits = MatrixOf(6, {}),
+                        .ids_dtype = DType::kInt64,
+                        .input_ids = VectorOf({}, DType::kInt64),
+                        .tid2eid = MatrixOf(2, {0, 5, 3, 1, 2, 4}, DType::kInt32),
+                        .ep_size = 2,
+                        .dispatch_layout = true,
+                        .dispatch_plan = true};
+  const Plan<Route> second = OrDie(router_.MakePlan(hashed));
+  const Lane lane = OrDie(Lane::Open(router_, {*plan_, second}, {300, device(), kPatient}));
+  constexpr int kSteps = 150;
+  static_assert(proto::kFirstSequence + kSteps < proto::kFirstSequence);
+  for (int step = 0; step < kSteps; ++step) {
+    const int64_t rows = std::array{0, 1, 5, 16, 300}[random_() % 5];
+    Values small(rows);
+    for (double& value : small) value = static_cast<double>(random_() % 4);
+    Route inputs = Inputs(rows);
+    if (random_() % 2 == 0)
+      inputs.live_rows = VectorOf({static_cast<double>(random_() % 20) - 1}, DType::kInt32);
+    if (random_() % 3 == 0) inputs.is_padding = VectorOf(small, DType::kUint8);
+    if (step % 3 != 0) {
+      ASSERT_EQ(Step(lane, inputs), "") << step;
+    } else {
+      inputs.logits = NormalMatrix(random_, rows, 6, DType::kFloat32);
+      inputs.input_ids = VectorOf(small, step % 2 == 0 ? DType::kInt32 : DType::kInt64);
+      ASSERT_EQ(Step(lane, second, hashed, inputs), "") << step;
+    }
+  }
+  EXPECT_EQ(lane.stats().served, kSteps);
+  EXPECT_EQ(lane.stats().fallbacks, 0);
+}
+
+TEST_P(Lanes, TakeTheirOwnLogitsOrASliceOfAWiderBuffer) {
+  const Lane lane = Open();
+  const Route inputs = Inputs(7);
+  const Tensor own = OrDie(lane.Logits(*plan_, 7));
+  ASSERT_OK(kernels::Copy(inputs.logits, own, stream_.get()));
+  EXPECT_EQ(Difference(OrDie(lane.Run(*plan_, {.logits = own}, stream_.get())), prototype_, inputs),
+            "");
+  const Tensor wide = NormalMatrix(random_, 7, 264, DType::kBfloat16);
+  for (const int offset : {1, 8}) {
+    const auto slice = [offset](Tensor tensor) {
+      tensor.row_stride = std::exchange(tensor.shape[1], 256);
+      tensor.data = tensor.as<uint16_t>() + offset;
+      return Route{.logits = tensor};
+    };
+    const Route placed = slice(OrDie(kernels::Clone(wide, device(), nullptr)));
+    EXPECT_EQ(Difference(OrDie(lane.Run(*plan_, placed, stream_.get())), prototype_, slice(wide)),
+              "");
+  }
+}
+
+TEST_P(Lanes, FollowAPlansUpdates) {
+  const Lane lane = Open();
+  for (int turn = 0; turn < 3; ++turn) {
+    prototype_.bias = NormalVector(random_, 256, 1);
+    ASSERT_OK(plan_->Update({.bias = prototype_.bias}, stream_.get()));
+    EXPECT_EQ(Step(lane, Inputs(4)), "");
+  }
+  EXPECT_EQ(lane.stats().served, 3);
+}
+
+TEST_P(Lanes, RefuseBadCallsAndGoOn) {
+  EXPECT_THAT(Lane::Open(Router::Local(), {*plan_}, {4}),
+              IsInvalid("must be connected over a Unix socket, got a local one"));
+  EXPECT_THAT(Lane::Open(router_, {}, {4}), IsInvalid("the number of plans must be between 1 and"));
+  EXPECT_THAT(Lane::Open(router_, {*plan_}, {65537}),
+              IsInvalid("max_tokens must be between 1 and the limit (65536), got 65537"));
+  EXPECT_THAT(Lane::Open(router_, {*plan_}, {4, {}, absl::ZeroDuration()}),
+              IsInvalid("timeout must be between 1ms and 10s, got 0"));
+  const Lane lane = Open();
+  const auto submit = [&](const Route& inputs) {
+    return lane.Submit(*plan_, inputs, stream_.get());
+  };
+  const Route good = std::get<Route>(CopiedTo(device(), Inputs(2)));
+  EXPECT_THAT(lane.Wait(), FailsWith(absl::StatusCode::kFailedPrecondition, "no step to wait for"));
+  EXPECT_THAT(submit(Inputs(17)),
+              IsInvalid("logits must have at most max_tokens (16) rows, got 17"));
+  EXPECT_THAT(
+      submit({.logits = RowOf({0})}),
+      IsInvalid(
+          "logits must be bfloat16 [1, 256] for this plan and row count, got float32 [1, 1]"));
+  EXPECT_THAT(submit({.logits = good.logits, .bias = prototype_.bias}),
+              IsInvalid("bias must not be given to a lane"));
+  EXPECT_THAT(submit({.logits = good.logits, .live_rows = VectorOf({1})}),
+              IsInvalid("live_rows must be int32 [1]"));
+  EXPECT_THAT(lane.Submit(OrDie(router_.MakePlan(prototype_)), good),
+              IsInvalid("plan must be one that the lane was opened with"));
+  if (device().is_cuda()) {
+    EXPECT_THAT(submit(Inputs(2)),
+                IsInvalid("logits must be on the lane's device (cuda:0), got cpu"));
+  }
+  ASSERT_OK(submit(good));
+  EXPECT_THAT(submit(good), FailsWith(absl::StatusCode::kFailedPrecondition, "one step at a time"));
+  EXPECT_OK(lane.Wait(stream_.get()));
+  EXPECT_EQ(Step(lane, Inputs(3)), "");
+}
+
+TEST_P(Lanes, AHundredThousandReplaysOfTwoMicroBatchesMatchTheLocalCall) {
+  if (!device().is_cuda()) GTEST_SKIP() << "needs a lane on a GPU: the host has no graphs";
+  constexpr int kCases = 50;
+  Stream stream = stream_.get();
+  const std::array lanes = {Open(absl::Milliseconds(200)), Open(absl::Milliseconds(200))};
+  std::vector<Route> cases;
+  std::vector<Route::Outputs> expected;
+  for (int i = 0; i < kCases; ++i) {
+    Route call = prototype_;
+    call.logits = Inputs(16).logits;
+    call.live_rows = VectorOf({static_cast<double>(i % 17)}, DType::kInt32);
+    expected.push_back(OrDie(Router::Local().Run(call)));
+    cases.push_back(
+        std::get<Route>(CopiedTo(kGpu, Route{.logits = call.logits, .live_rows = call.live_rows})));
+  }
+  const std::array inputs = {std::get<Route>(CopiedTo(kGpu, cases[0])),
+                             std::get<Route>(CopiedTo(kGpu, cases[0]))};
+  std::array<Route::Outputs, 2> outputs;
+  const Graph graph(stream, [&] {
+    for (int i = 0; i < 2; ++i) CHECK_OK(lanes[i].Submit(*plan_, inputs[i], stream));
+    for (int i = 0; i < 2; ++i) outputs[i] = OrDie(lanes[i].Wait(stream));
+  });
+
+  // A lane's outputs lie together, so one copy keeps a replay's.
+  const auto offset_of = [&](const Tensor& output) {
+    return output.as<char>() - outputs[0].weights.as<char>();
+  };
+  const int64_t bytes = offset_of(outputs[0].num_tokens_post_pad) + 4;
+  const Tensor kept =
+      OrDie(kernels::Allocate(Tensor::Matrix(DType::kUint8, int64_t{2} * kCases, bytes), kGpu));
+  for (int round = 0; round < 100000 / kCases; ++round) {
+    const auto case_of = [round](int replay, int lane) {
+      return (replay + lane * (1 + round)) % kCases;
+    };
+    for (int replay = 0; replay < kCases; ++replay) {
+      for (int i = 0; i < 2; ++i) {
+        CHECK_OK(kernels::Copy(cases[case_of(replay, i)].logits, inputs[i].logits, stream));
+        CHECK_OK(kernels::Copy(cases[case_of(replay, i)].live_rows, inputs[i].live_rows, stream));
+      }
+      graph.Launch();
+      for (int i = 0; i < 2; ++i) {
+        CheckCuda(cudaMemcpyAsync(kept.as<char>() + (2 * replay + i) * bytes,
+                                  outputs[i].weights.data, bytes, cudaMemcpyDefault, stream));
+      }
+    }
+    // Not inside a copy to the host: that would keep an embedded server from launching.
+    ASSERT_OK(kernels::Synchronize(kGpu, stream));
+    ASSERT_EQ(lanes[0].stats().fallbacks + lanes[1].stats().fallbacks, 0) << "round " << round;
+    const Tensor seen = OrDie(kernels::Clone(kept, Device::Cpu(), stream));
+    for (int step = 0; step < 2 * kCases; ++step) {
+      using Out = Route::Outputs;
+      for (const auto member : {&Out::weights, &Out::ids, &Out::sorted_token_ids, &Out::experts_ids,
+                                &Out::num_tokens_post_pad}) {
+        const Tensor& wanted = expected[case_of(step / 2, step % 2)].*member;
+        ASSERT_EQ(std::memcmp(seen.as<char>() + step * bytes + offset_of(outputs[0].*member),
+                              wanted.data, wanted.span_bytes()),
+                  0)
+            << "round " << round << ", step " << step;
+      }
+    }
+  }
+  for (const Lane& lane : lanes) EXPECT_EQ(lane.stats().served, 100000);
+}
+
+}  // namespace
+}  // namespace moeroute::test

@@ -1,0 +1,86 @@
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+import moeroute
+
+CONFIG = moeroute.RouterConfig(num_experts=64, topk=4, scoring_func="sigmoid")
+
+
+def expect_local(routes, logits, **options):
+    expected = moeroute.local().route(CONFIG, logits, block_size=8, **options)
+    for name, array in vars(expected).items():
+        assert array is None or getattr(routes, name).tolist() == array.tolist(), name
+    assert type(routes.ids) is type(logits)
+
+
+@pytest.fixture
+def remote(server):
+    with moeroute.connect(server.unix) as router:
+        yield router
+
+
+def test_tensors_of_changing_sizes(remote, device):
+    plan = remote.plan(CONFIG, block_size=8)
+    with remote.lane(
+        [plan], max_tokens=9, device=torch.empty(0, device=device).device, timeout_ms=10_000
+    ) as lane:
+        for rows in (9, 9, 0, 2):
+            logits = torch.randn(rows, 64, device=device)
+            expect_local(lane.route(plan, logits), logits)
+        assert lane.stats()[:3] == (4, 0, 0)
+    with pytest.raises(RuntimeError, match="the lane has been closed"):
+        lane.wait()
+
+
+def test_numpy_logits_written_in_place_and_routes_that_outlive_the_lane(remote):
+    plan = remote.plan(CONFIG, block_size=8, dtype=ml_dtypes.bfloat16)
+    with remote.lane([plan], max_tokens=4) as lane:
+        logits = lane.logits(plan, 3)
+        logits[:] = np.random.default_rng(0).standard_normal((3, 64))
+        lane.submit(plan, logits, live_rows=np.int32([2]))
+        routes = lane.wait()
+    expect_local(routes, logits, live_rows=np.int32([2]))
+
+
+@pytest.mark.usefixtures("gpu")
+def test_a_torch_graph_goes_on_when_its_server_stops(tmp_path):
+    with (
+        moeroute.serve(f"unix:{tmp_path}/s") as server,
+        moeroute.connect(server.addresses[0]) as router,
+    ):
+        plan = router.plan(CONFIG, block_size=8)
+        with router.lane([plan], max_tokens=8, device="cuda:0", timeout_ms=500) as lane:
+            logits, live_rows = (
+                torch.empty(8, 64, device="cuda"),
+                torch.zeros(1, dtype=torch.int32, device="cuda"),
+            )
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                routes = lane.route(plan, logits, live_rows=live_rows)
+            for live in (8, 3, 5, 1):
+                if live == 5:
+                    server.close()
+                logits.normal_()
+                live_rows.fill_(live)
+                graph.replay()
+                torch.cuda.synchronize()
+                expect_local(routes, logits, live_rows=live_rows)
+            assert lane.stats() == (2, 2, 0, "cuda:0", "")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"device": "gpu"}, "device must be cpu or cuda:N, got 'gpu'"),
+        ({"device": "cuda:99"}, "device must be one of this process's"),
+        ({"on_timeout": "hang"}, "on_timeout must be local or invalid, got 'hang'"),
+        ({"timeout_ms": float("nan")}, "timeout must be between"),
+        ({"max_tokens": 0}, "max_tokens must be between 1 and"),
+        ({"plans": [CONFIG]}, "plan must be a Plan, got RouterConfig"),
+    ],
+)
+def test_bad_options(remote, options, message):
+    with pytest.raises(ValueError, match=message):
+        remote.lane(**{"plans": [remote.plan(CONFIG)], "max_tokens": 4, **options})
