@@ -122,6 +122,9 @@ absl::Status Plan::LoadOnto(Device device) {
   if (!device.is_cuda()) return absl::OkStatus();
   const std::shared_lock lock(mutex_);
   Operator call = prototype_;
+  // Lowering needs the outputs' shapes, but not their memory.
+  const auto shape_only = [](std::string_view /*name*/, const Tensor& shape) { return shape; };
+  RETURN_IF_ERROR(PrepareCall(call, {.allocate = shape_only}, Checker::Tables::kTrust).status());
   RETURN_IF_ERROR(UseCopies(device, call));
   ASSIGN_OR_RETURN(Backend* const backend, Backend::For(device));
   return backend->PipelineOf(call).status();
