@@ -47,6 +47,7 @@ class Lane {
   absl::StatusOr<Tensor> Logits(const Plan<Route>& plan, int64_t rows) const;
 
   // `inputs` has the logits and perhaps live_rows, is_padding and input_ids, on the lane's device.
+  // Its parameters are not read: they are the plan's.
   absl::Status Submit(const Plan<Route>& plan, const Route& inputs, Stream stream = nullptr) const;
   // The outputs are the lane's own, and valid until its next Wait().
   absl::StatusOr<Route::Outputs> Wait(Stream stream = nullptr) const;

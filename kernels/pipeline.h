@@ -22,6 +22,12 @@ struct Pipeline {
     return id_copy;
   }
 
+  // On a GPU: its kernels do nothing if the word there is 0 when they run.
+  void RunOnlyIf(const int32_t* word) {
+    if (select) select->only_if = word;
+    for (GroupArgs& stage : groups.stages) stage.only_if = word;
+  }
+
   std::optional<SelectArgs> select;
   GroupStages groups;
 };

@@ -51,7 +51,8 @@ void LaneLayout::Place(char* inputs, char* outputs, Device device, std::shared_p
 }
 
 absl::StatusOr<Frame> LaneLayout::MakeFrame(Step step) const {
-  Frame frame;
+  kernels::Plan& plan = *plans_[step.plan];
+  Frame frame = {.plan = &plan};
   const auto pack = [&](const Tensor& shape, char* start, int64_t& used) {
     Tensor tensor = kernels::DenseAt(shape, start + used, device_);
     tensor.owner = owner_;
@@ -59,7 +60,6 @@ absl::StatusOr<Frame> LaneLayout::MakeFrame(Step step) const {
     return tensor;
   };
   const auto input = [&](const Tensor& shape) { return pack(shape, inputs_, frame.input_bytes); };
-  kernels::Plan& plan = *plans_[step.plan];
   const Route prototype = std::get<Route>(plan.Prototype());
   Route& call = frame.call;
   call.live_rows = input(Tensor::Vector(DType::kInt32, 1));

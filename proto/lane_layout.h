@@ -30,9 +30,16 @@ struct Step {
 // The tensors of a step. Its inputs are packed together from a live row count on, and so are its
 // outputs.
 struct Frame {
-  Route call;  // For the plan.
+  // Routes the inputs into the outputs. `only_if` is as in Pipeline::RunOnlyIf().
+  absl::Status Run(Stream stream, const int32_t* only_if = nullptr) const {
+    return plan->Repeat(call, lowered, stream, only_if);
+  }
+
+  kernels::Plan* plan = nullptr;
+  Route call;
   int64_t input_bytes = 0;
   int64_t output_bytes = 0;
+  mutable kernels::LoweredCall lowered;
 };
 
 // The buffer holds the answer's Word, the inputs and the answer slot.

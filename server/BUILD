@@ -1,4 +1,5 @@
 load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library")
+load("//bazel:rules.bzl", "cuda_library")
 
 cc_library(
     name = "session",
@@ -22,6 +23,16 @@ cc_library(
     ],
 )
 
+cuda_library(
+    name = "answer",
+    srcs = ["answer.cu"],
+    hdrs = ["answer.h"],
+    deps = [
+        "//kernels/cuda:launch",
+        "//proto:mailbox",
+    ],
+)
+
 cc_library(
     name = "server",
     srcs = [
@@ -38,6 +49,7 @@ cc_library(
     hdrs = ["server.h"],
     visibility = ["//visibility:public"],
     deps = [
+        ":answer",
         ":session",
         "//proto:health",
         "@conda//:grpc++_reflection",

@@ -10,6 +10,7 @@
 #include "kernels/cuda/runtime.h"
 #include "kernels/engine/backend.h"
 #include "kernels/engine/call.h"
+#include "server/answer.h"
 
 namespace moeroute::server {
 namespace {
@@ -25,6 +26,8 @@ absl::StatusOr<Executor> OpenExecutor(std::string_view name) {
     ASSIGN_OR_RETURN(std::string uuid, kernels::GpuUuid(gpu));
     if (name != gpu.ToString() && name != uuid) continue;
     RETURN_IF_ERROR(kernels::Backend::For(gpu).status());
+    RETURN_IF_ERROR(kernels::OnDevice(
+        gpu, [] { return kernels::CudaStatus(LoadAnswerKernel(), "loading the kernels"); }));
     ASSIGN_OR_RETURN(std::shared_ptr<CUstream_st> stream, kernels::NewStream(gpu));
     return Executor{gpu.ToString(), std::move(uuid), gpu, std::move(stream)};
   }
@@ -39,7 +42,7 @@ absl::Status Executor::Run(kernels::Operator& op, kernels::Plan* plan, CallOptio
   options.device = device;
   options.stream = stream.get();
   absl::Status status =
-      plan != nullptr ? plan->Run(op, options, {.wait = true}) : kernels::Run(op, options);
+      plan != nullptr ? plan->Run(op, options, /*wait=*/true) : kernels::Run(op, options);
   // Even after a failure: a kernel may be queued, and its buffers must outlast it.
   status.Update(kernels::Synchronize(device, stream.get()));
   return status;

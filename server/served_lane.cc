@@ -6,6 +6,7 @@
 
 #include "kernels/cuda/runtime.h"
 #include "kernels/engine/tensor_memory.h"
+#include "server/answer.h"
 
 namespace moeroute::server {
 
@@ -45,6 +46,10 @@ absl::StatusOr<std::shared_ptr<ServedLane>> ServedLane::Open(proto::LaneLayout l
       new ServedLane(std::move(layout), std::move(mailbox), std::move(data), stream, timeout));
   for (const auto& plan : lane->layout_.plans()) RETURN_IF_ERROR(plan->LoadOnto(lane->device()));
 
+  if (lane->device().is_cuda()) {
+    ASSIGN_OR_RETURN(lane->gpu_, kernels::InfoOf(lane->device()));
+  }
+
   // An earlier server may have answered the last request, and the client may be reading that slot.
   ASSIGN_OR_RETURN(const Tensor answer,
                    kernels::Clone(Tensor::Vector(DType::kInt64, 1, start, lane->device()),
@@ -55,21 +60,18 @@ absl::StatusOr<std::shared_ptr<ServedLane>> ServedLane::Open(proto::LaneLayout l
 
 absl::Status ServedLane::Run(proto::Step step) {
   ASSIGN_OR_RETURN(const proto::Frame* const frame, layout_.FrameOf(step));
-  kernels::Operator call = frame->call;
-  return layout_.plans()[step.plan]->Run(call, {.stream = stream_});
+  return frame->Run(stream_);
 }
 
 absl::Status ServedLane::Answer(proto::Word::Value answer) const {
-  void* word = data_->region.data.get();
+  auto* word = static_cast<proto::Word*>(data_->region.data.get());
   if (!device().is_cuda()) {
-    static_cast<proto::Word*>(word)->Store(answer);
+    word->Store(answer);
     return absl::OkStatus();
   }
   return kernels::OnDevice(device(), [&] {
-    return kernels::CudaStatus(
-        MOEROUTE_DRIVER(cuStreamWriteValue64)(stream_, reinterpret_cast<CUdeviceptr>(word),
-                                              answer.Packed(), 0),
-        "queueing a lane's answer");
+    return kernels::CudaStatus(LaunchAnswer(word, answer, {gpu_, stream_}),
+                               "queueing a lane's answer");
   });
 }
 

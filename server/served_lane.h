@@ -2,6 +2,7 @@
 
 #include <absl/time/time.h>
 
+#include "kernels/cuda/gpu.h"
 #include "proto/lane_layout.h"
 
 #include "server/session.h"
@@ -38,6 +39,7 @@ class ServedLane {
   proto::LaneLayout layout_;
   std::shared_ptr<Buffer> mailbox_;
   std::shared_ptr<Buffer> data_;
+  kernels::GpuInfo gpu_;
   Stream stream_;
   absl::Duration timeout_;
   uint32_t answered_ = 0;

@@ -37,8 +37,8 @@ class LaneEnd {
   // Copies `inputs`, which have been checked, into the frame and posts the step.
   virtual absl::Status Submit(proto::Step step, const proto::Frame& frame, const Route& inputs,
                               Stream stream) = 0;
-  // Fills the frame's outputs: from the answer, or else by `plan`.
-  virtual absl::Status Wait(const proto::Frame& frame, kernels::Plan& plan, Stream stream) = 0;
+  // Fills the frame's outputs: from the answer, or else by running it.
+  virtual absl::Status Wait(const proto::Frame& frame, Stream stream) = 0;
   virtual proto::StepCounts counts() const = 0;
 };
 

@@ -81,12 +81,11 @@ class GpuEnd : public LaneEnd {
     });
   }
 
-  absl::Status Wait(const proto::Frame& frame, kernels::Plan& plan, Stream stream) override {
+  absl::Status Wait(const proto::Frame& frame, Stream stream) override {
     RETURN_IF_ERROR(kernels::OnDevice(gpu_, [&] {
       return CudaStatus(LaunchWait(doorbell_, frame.output_bytes, {info_, stream}), "waiting");
     }));
-    kernels::Operator call = frame.call;
-    return plan.Run(call, {.stream = stream}, {.only_if = &doorbell_.state->falls_back});
+    return frame.Run(stream, &doorbell_.state->falls_back);
   }
 
   proto::StepCounts counts() const override {

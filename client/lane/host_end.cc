@@ -31,7 +31,7 @@ class HostEnd : public LaneEnd {
     return absl::OkStatus();
   }
 
-  absl::Status Wait(const proto::Frame& frame, kernels::Plan& plan, Stream /*stream*/) override {
+  absl::Status Wait(const proto::Frame& frame, Stream /*stream*/) override {
     using Clock = std::chrono::steady_clock;
     const Clock::time_point deadline = Clock::now() + absl::ToChronoNanoseconds(options_.timeout);
     int turns = 0;
@@ -50,8 +50,7 @@ class HostEnd : public LaneEnd {
       return absl::OkStatus();
     }
     if (options_.on_timeout == OnTimeout::kInvalid) *frame.call.live_rows.as<int32_t>() = 0;
-    kernels::Operator call = frame.call;
-    return plan.Run(call, {});
+    return frame.Run(nullptr);
   }
 
   proto::StepCounts counts() const override {

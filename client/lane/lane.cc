@@ -167,7 +167,7 @@ absl::StatusOr<Route::Outputs> Lane::Wait(Stream stream) const {
   if (!step)
     return absl::FailedPreconditionError("a lane has no step to wait for: submit one first");
   ASSIGN_OR_RETURN(const proto::Frame* const frame, parts_->layout.FrameOf(*step));
-  RETURN_IF_ERROR(parts_->end->Wait(*frame, *parts_->layout.plans()[step->plan], stream));
+  RETURN_IF_ERROR(parts_->end->Wait(*frame, stream));
   return frame->call.out;
 }
 

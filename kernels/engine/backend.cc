@@ -14,8 +14,12 @@ namespace {
 
 class CpuBackend : public Backend {
  public:
-  absl::Status Run(Operator& op, Stream /*stream*/, const int32_t* /*only_if*/) override {
-    ASSIGN_OR_RETURN(Pipeline pipeline, PipelineOf(op));
+  absl::Status Run(Operator& op, Stream stream) override {
+    ASSIGN_OR_RETURN(const Pipeline pipeline, PipelineOf(op));
+    return Launch(pipeline, stream);
+  }
+
+  absl::Status Launch(Pipeline pipeline, Stream /*stream*/) override {
     absl::FixedArray<int32_t, 1024> id_copy(pipeline.CopiedIds());
     if (pipeline.select) SelectOnCpu(*pipeline.select, pipeline.GroupFrom(id_copy.data()));
     for (const GroupArgs& stage : pipeline.groups) GroupOnCpu(stage);
@@ -53,7 +57,7 @@ absl::StatusOr<Pipeline> Backend::PipelineOf(const Operator& op) {
 absl::Status Run(Operator& op, const CallOptions& options) {
   ASSIGN_OR_RETURN(const Device device, PrepareCall(op, options));
   ASSIGN_OR_RETURN(Backend* const backend, Backend::For(device));
-  return backend->Run(op, options.stream, nullptr);
+  return backend->Run(op, options.stream);
 }
 
 }  // namespace moeroute::kernels

@@ -22,10 +22,10 @@ class Backend {
 
   // Runs a call that PrepareCall() has accepted. On a GPU, OK means queued, unless some tensor is
   // in host memory: then the call is complete.
-  //
-  // `only_if` is null or, on a GPU that holds every tensor, a word there: the kernels do nothing if
-  // it is 0 when they run.
-  virtual absl::Status Run(Operator& op, Stream stream, const int32_t* only_if) = 0;
+  virtual absl::Status Run(Operator& op, Stream stream) = 0;
+
+  // Runs what PipelineOf() gave. On a GPU, OK means queued.
+  virtual absl::Status Launch(Pipeline pipeline, Stream stream) = 0;
 
   // A copy of a host tensor on this device. Waits for no caller's stream, so it works under
   // capture.

@@ -27,11 +27,11 @@ class CudaBackend : public Backend {
     return scratch_.Open(device_.cuda_ordinal);
   }
 
-  absl::Status Run(Operator& op, Stream stream, const int32_t* only_if) override {
+  absl::Status Run(Operator& op, Stream stream) override {
     const FieldList tensors = FieldsOf(op).GivenTensors();
     const auto* on_host = std::ranges::find_if(tensors, NeedsStaging);
     return OnDevice(device_, [&] {
-      if (on_host == tensors.end()) return Launch(op, stream, only_if);
+      if (on_host == tensors.end()) return LaunchCall(op, stream);
       RETURN_IF_ERROR(RefuseCapture(
           device_, stream, absl::StrCat("a call with ", on_host->name, " in host memory")));
       // Wait even after a failure: queued copies still use the caller's memory.
@@ -39,6 +39,10 @@ class CudaBackend : public Backend {
       status.Update(Synchronize(device_, stream));
       return status;
     });
+  }
+
+  absl::Status Launch(Pipeline pipeline, Stream stream) override {
+    return OnDevice(device_, [&] { return LaunchStages(pipeline, stream); });
   }
 
   absl::StatusOr<Tensor> Upload(const Tensor& from) override {
@@ -51,10 +55,12 @@ class CudaBackend : public Backend {
     return !field.tensor().device.is_cuda() && field.tensor().size() > 0;
   }
 
-  absl::Status Launch(const Operator& op, Stream stream, const int32_t* only_if) {
+  absl::Status LaunchCall(const Operator& op, Stream stream) {
     ASSIGN_OR_RETURN(Pipeline pipeline, PipelineOf(op));
-    if (pipeline.select) pipeline.select->only_if = only_if;
-    for (GroupArgs& stage : pipeline.groups.stages) stage.only_if = only_if;
+    return LaunchStages(pipeline, stream);
+  }
+
+  absl::Status LaunchStages(Pipeline& pipeline, Stream stream) {
     const Queue queue = {gpu_, stream};
     if (pipeline.CopiedIds() > 0) {
       const std::optional<cudaError_t> fused =
@@ -98,7 +104,7 @@ class CudaBackend : public Backend {
         RETURN_IF_ERROR(Copy(host, field.tensor(), stream));
       }
     }
-    RETURN_IF_ERROR(Launch(op, stream, nullptr));
+    RETURN_IF_ERROR(LaunchCall(op, stream));
     for (const auto& [copy, host] : outputs) RETURN_IF_ERROR(Copy(copy, host, stream));
     return absl::OkStatus();
   }

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "kernels/cuda/runtime.h"
-#include "kernels/engine/backend.h"
+
 #include "kernels/engine/call.h"
 #include "kernels/engine/tensor_memory.h"
 
@@ -108,14 +108,33 @@ absl::Status Plan::UseCopies(Device gpu, Operator& call) {
   return absl::OkStatus();
 }
 
-absl::Status Plan::Run(Operator& call, const CallOptions& options, RunOptions how) {
-  const std::shared_lock lock(mutex_);
+absl::StatusOr<Device> Plan::Prepare(Operator& call, const CallOptions& options) {
   RETURN_IF_ERROR(BindLocked(call));
   ASSIGN_OR_RETURN(const Device device, PrepareCall(call, options, Checker::Tables::kTrust));
   if (device.is_cuda()) RETURN_IF_ERROR(UseCopies(device, call));
+  return device;
+}
+
+absl::Status Plan::Run(Operator& call, const CallOptions& options, bool wait) {
+  const std::shared_lock lock(mutex_);
+  ASSIGN_OR_RETURN(const Device device, Prepare(call, options));
   ASSIGN_OR_RETURN(Backend* const backend, Backend::For(device));
-  RETURN_IF_ERROR(backend->Run(call, options.stream, how.only_if));
-  return how.wait ? Synchronize(device, options.stream) : absl::OkStatus();
+  RETURN_IF_ERROR(backend->Run(call, options.stream));
+  return wait ? Synchronize(device, options.stream) : absl::OkStatus();
+}
+
+absl::Status Plan::Repeat(const Route& call, LoweredCall& lowered, Stream stream,
+                          const int32_t* only_if) {
+  const std::shared_lock lock(mutex_);
+  if (lowered.version != version_) {
+    Operator bound = call;
+    ASSIGN_OR_RETURN(const Device device, Prepare(bound, {}));
+    ASSIGN_OR_RETURN(lowered.backend, Backend::For(device));
+    ASSIGN_OR_RETURN(lowered.pipeline, lowered.backend->PipelineOf(bound));
+    lowered.version = version_;
+  }
+  lowered.pipeline.RunOnlyIf(only_if);
+  return lowered.backend->Launch(lowered.pipeline, stream);
 }
 
 absl::Status Plan::LoadOnto(Device device) {
@@ -160,6 +179,7 @@ absl::Status Plan::Update(Operator changes, Stream stream) {
     RETURN_IF_ERROR(Synchronize(copy.device, own.get()));
   }
   prototype_ = std::move(updated);
+  ++version_;
   return absl::OkStatus();
 }
 

@@ -6,9 +6,16 @@
 #include <mutex>
 #include <shared_mutex>
 
-#include "kernels/engine/operator.h"
+#include "kernels/engine/backend.h"
 
 namespace moeroute::kernels {
+
+// What Plan::Repeat() keeps of one call.
+struct LoweredCall {
+  uint64_t version = 0;
+  Backend* backend = nullptr;
+  Pipeline pipeline;
+};
 
 // An operator whose parameters and constants are checked once and kept. Thread-safe.
 class Plan {
@@ -21,12 +28,13 @@ class Plan {
   // leaves all parameters at their defaults or repeats the plan's, and has no constants.
   absl::Status Bind(Operator& call);
 
-  struct RunOptions {
-    bool wait;  // So that no update on another stream can come while the call is queued.
-    const int32_t* only_if;  // As Backend::Run()'s.
-  };
-  // Binds and runs.
-  absl::Status Run(Operator& call, const CallOptions& options, RunOptions how = {});
+  // Binds and runs. With `wait`, no update on another stream can come while the call is queued.
+  absl::Status Run(Operator& call, const CallOptions& options, bool wait = false);
+
+  // Runs a call that has all its tensors, on one device. It is checked and lowered into `lowered`
+  // only the first time, and after an update. `only_if` is as in Pipeline::RunOnlyIf().
+  absl::Status Repeat(const Route& call, LoweredCall& lowered, Stream stream,
+                      const int32_t* only_if = nullptr);
 
   // Does now the loading and copying that the first call on a GPU would.
   absl::Status LoadOnto(Device device);
@@ -45,11 +53,14 @@ class Plan {
 
   absl::Status CheckParameters(Operator& call);
   absl::Status BindLocked(Operator& call);
+  // Binds a call, gives it its outputs, and points it at the constants on its device.
+  absl::StatusOr<Device> Prepare(Operator& call, const CallOptions& options);
   // Swaps the constants of a bound call for their copies on `gpu`.
   absl::Status UseCopies(Device gpu, Operator& call);
 
   std::shared_mutex mutex_;  // Runs share it; an update does not.
   Operator prototype_;
+  uint64_t version_ = 1;  // Of its constants.
   std::mutex copies_mutex_;
   absl::flat_hash_map<std::pair<int, std::string_view>, Tensor> copies_;  // By GPU and field.
 };

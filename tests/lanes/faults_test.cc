@@ -3,6 +3,7 @@
 
 #include "kernels/engine/tensor_memory.h"
 #include "tests/lanes/fixture.h"
+#include "tests/service/doomed_client.h"
 #include "tests/support/graph.h"
 
 namespace moeroute::test {
@@ -10,12 +11,12 @@ namespace {
 
 constexpr absl::Duration kTimeout = absl::Milliseconds(50);
 
-#define SKIP_UNLESS_THE_SERVER_MAY_BE_SIGNALLED() \
-  if (GetParam().embedded || UnderMps())          \
-  GTEST_SKIP() << "needs a server that may be killed: not embedded, and not under MPS"
+#define SKIP_UNLESS_PROCESSES_MAY_BE_KILLED() \
+  if (GetParam().embedded || UnderMps())      \
+  GTEST_SKIP() << "needs processes that may be killed: not embedded, and not under MPS"
 
 TEST_P(Lanes, LoseNoStepWhileTheServerFreezesDiesAndRestarts) {
-  SKIP_UNLESS_THE_SERVER_MAY_BE_SIGNALLED();
+  SKIP_UNLESS_PROCESSES_MAY_BE_KILLED();
   // The second is beyond what one launch routes.
   for (const int64_t rows : {4, 600}) {
     const Lane lane = Open(kTimeout, OnTimeout::kLocal, rows);
@@ -63,6 +64,21 @@ TEST_P(Lanes, StayLocalWhenAServerStopsAndGoOnWithItsSuccessor) {
   EXPECT_TRUE(Eventually(served));
 }
 
+TEST_P(Lanes, AreServedWhileOtherClientsAreKilledAndTheirMemoryIsFreed) {
+  SKIP_UNLESS_PROCESSES_MAY_BE_KILLED();
+  const Lane lane = Open();
+  const int mapped = server_->MappedMemfds();
+  for (int round = 0; round < 10; ++round) {
+    Process client({"/proc/self/exe", std::string(kDoomedClientFlag), address_, "lane"});
+    client.AwaitLine("ready");
+    EXPECT_EQ(Step(lane, Inputs(3)), "");
+    client.Stop(SIGKILL);
+    EXPECT_EQ(Step(lane, Inputs(3)), "");
+  }
+  EXPECT_EQ(lane.stats().served, 20);
+  EXPECT_TRUE(Eventually([&] { return server_->MappedMemfds() == mapped; }));
+}
+
 TEST_P(Lanes, CanMarkALateStepInvalid) {
   const Lane lane = Open(kTimeout, OnTimeout::kInvalid);
   embedded_.reset();
@@ -75,7 +91,7 @@ TEST_P(Lanes, CanMarkALateStepInvalid) {
 }
 
 TEST_P(Lanes, NeverUseConstantsWhoseUpdateTheServerMissed) {
-  SKIP_UNLESS_THE_SERVER_MAY_BE_SIGNALLED();
+  SKIP_UNLESS_PROCESSES_MAY_BE_KILLED();
   const Lane lane = Open();
   server_->Freeze();
   prototype_.bias = NormalVector(random_, 256, 1);

@@ -4,8 +4,10 @@
 
 #include <iostream>
 
+#include "client/lane.h"
 #include "client/shared_memory.h"
 #include "kernels/engine/tensor_memory.h"
+#include "tests/reference/values.h"
 #include "tests/support/calls.h"
 #include "tests/support/matchers.h"
 
@@ -13,6 +15,13 @@ namespace moeroute::test {
 
 void BeDoomedClient(const std::string& address, const std::string& memory) {
   const Router router = OrDie(Router::Connect(address));
+  if (memory == "lane") {
+    const Route step = {.config = {2, 1}, .logits = RowOf({0, 1})};
+    const Plan<Route> plan = OrDie(router.MakePlan(step));
+    const Lane lane = OrDie(Lane::Open(router, {plan}, {1}));
+    std::cout << "ready\n" << std::flush;
+    while (true) CHECK_OK(lane.Run(plan, step).status());
+  }
   Tensor logits =
       Tensor::Matrix(DType::kFloat32, 65536, 256, nullptr, memory == "host" ? Device::Cpu() : kGpu);
   if (memory != "none") {
