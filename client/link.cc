@@ -75,6 +75,15 @@ absl::StatusOr<uint64_t> Link::SendDescriptor(const memory::Descriptor& descript
   return absl::ResourceExhaustedError("the server has no room for another descriptor");
 }
 
+absl::StatusOr<memory::Descriptor> Link::Redeem(std::string_view ticket) {
+  const std::lock_guard lock(socket_mutex_);
+  RETURN_IF_ERROR(Noted(memory::Send(socket_, ticket)));
+  absl::StatusOr<memory::Packet> answer = memory::Receive(socket_, timeout_);
+  RETURN_IF_ERROR(Noted(answer.status()));
+  if (answer->descriptor.valid()) return std::move(answer->descriptor);
+  return Invalid("ticket must be of a lane that is open on the server, got one that is not");
+}
+
 absl::StatusOr<uint64_t> Link::Register(v1::RegisterBufferRequest request, uint64_t size,
                                         const std::string& uuid) {
   request.set_session_token(token_);
@@ -85,10 +94,11 @@ absl::StatusOr<uint64_t> Link::Register(v1::RegisterBufferRequest request, uint6
 }
 
 absl::StatusOr<uint64_t> Link::Register(const memory::Descriptor& descriptor, uint64_t size,
-                                        const std::string& uuid) {
+                                        const std::string& uuid, bool on_peer) {
   ASSIGN_OR_RETURN(const uint64_t descriptor_id, SendDescriptor(descriptor));
   v1::RegisterBufferRequest request;
   request.set_descriptor_id(descriptor_id);
+  request.set_on_peer(on_peer);
   return Register(std::move(request), size, uuid);
 }
 

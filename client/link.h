@@ -44,9 +44,12 @@ class Link {
   // Returns the id that RegisterBuffer takes.
   absl::StatusOr<uint64_t> SendDescriptor(const memory::Descriptor& descriptor);
 
+  // A merged lane's ring.
+  absl::StatusOr<memory::Descriptor> Redeem(std::string_view ticket);
+
   // Each returns the server's id. `uuid` is empty for host memory.
   absl::StatusOr<uint64_t> Register(const memory::Descriptor& descriptor, uint64_t size,
-                                    const std::string& uuid = "");
+                                    const std::string& uuid = "", bool on_peer = false);
   absl::StatusOr<uint64_t> RegisterIpc(const std::string& handle, uint64_t size,
                                        const std::string& uuid);
   // The operators' tensors are in host memory.
@@ -61,6 +64,7 @@ class Link {
   bool Usable() const;
   bool has_session() const { return socket_.valid(); }
   const std::string& token() const { return token_; }
+  const auto& devices() const { return devices_.devices(); }
   // Null unless the server has that GPU.
   const v1::Device* OnServer(Device gpu) const;
   // The GPU's UUID if the server has that GPU, else empty.

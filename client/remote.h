@@ -26,7 +26,7 @@ class RemoteRouter : public RouterRunner, public std::enable_shared_from_this<Re
                     Stream stream) const;
 
   const proto::Address& address() const { return address_; }
-  absl::Duration timeout() const { return options_.timeout; }
+  const ConnectOptions& options() const { return options_; }
 
  private:
   const proto::Address address_;

@@ -16,6 +16,7 @@
 namespace moeroute {
 
 class Lane;
+class LaneSource;
 
 namespace kernels {
 class Plan;
@@ -89,7 +90,8 @@ class Plan {
 
 struct ConnectOptions {
   absl::Duration timeout = absl::Seconds(30);  // Of each RPC.
-  // The server's device for calls that have no tensor on one of its GPUs. Default: its first.
+  // The server's device for calls that have no tensor on one of its GPUs (default: its first),
+  // and for lanes (default: see docs/lanes.md).
   std::string device_uuid;
 };
 
@@ -129,6 +131,7 @@ class Router {
 
  private:
   friend class Lane;
+  friend class LaneSource;
   explicit Router(std::shared_ptr<client::RouterRunner> runner) : runner_(std::move(runner)) {}
 
   std::shared_ptr<client::RouterRunner> runner_;

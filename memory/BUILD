@@ -8,12 +8,14 @@ cc_library(
         "cuda_ipc.cc",
         "cuda_vmm.cc",
         "host.cc",
+        "pinned.cc",
         "region.cc",
     ],
     hdrs = [
         "cuda_ipc.h",
         "cuda_vmm.h",
         "host.h",
+        "pinned.h",
         "region.h",
     ],
     deps = [

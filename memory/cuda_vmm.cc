@@ -63,7 +63,7 @@ absl::StatusOr<Shareable> CreateVmm(uint64_t size, Device gpu) {
   });
 }
 
-absl::StatusOr<Region> ImportVmm(const Descriptor& descriptor, uint64_t size, Device gpu) {
+absl::StatusOr<Region> ImportVmm(const Descriptor& descriptor, uint64_t size, Device gpu, bool on_peer) {
   return OnDevice(gpu, [&]() -> absl::StatusOr<Region> {
     CUmemGenericAllocationHandle handle = 0;
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver takes the descriptor as a pointer.
@@ -80,11 +80,15 @@ absl::StatusOr<Region> ImportVmm(const Descriptor& descriptor, uint64_t size, De
         CudaStatus(MOEROUTE_DRIVER(cuMemGetAllocationPropertiesFromHandle)(&properties, handle),
                    "inspecting GPU memory"));
     if (properties.location.type != CU_MEM_LOCATION_TYPE_DEVICE ||
-        properties.location.id != gpu.cuda_ordinal) {
+        (!on_peer && properties.location.id != gpu.cuda_ordinal)) {
       return Invalid("device_uuid must name the GPU that holds the memory, got another");
     }
     absl::StatusOr<Region> region = Map(handle, size, gpu);
     if (region.ok()) return region;
+    if (on_peer) {
+      return Invalid("device_uuid must name a GPU that reaches the memory, but %s",
+                     region.status().message());
+    }
     return Invalid("size_bytes must be the size of the allocation, got %d, for which %s", size,
                    region.status().message());
   });

@@ -16,6 +16,11 @@ struct Region {
   // The address of `bytes` at `offset`, or OutOfRange with a message that names `field`.
   absl::StatusOr<void*> Slice(std::string_view field, uint64_t offset, uint64_t bytes) const;
 
+  template <class T>
+  T* as() const {
+    return static_cast<T*>(data.get());
+  }
+
   std::shared_ptr<void> data;
   uint64_t size = 0;
   Device device;

@@ -28,6 +28,7 @@ cc_library(
         "address.h",
         "convert.h",
         "lane_layout.h",
+        "secret.h",
         "wire_limits.h",
     ],
     deps = [
@@ -39,6 +40,9 @@ cc_library(
 
 cc_library(
     name = "mailbox",
-    hdrs = ["mailbox.h"],
+    hdrs = [
+        "mailbox.h",
+        "ring.h",
+    ],
     deps = ["//kernels:element"],
 )

@@ -6,6 +6,7 @@
 // written, and a new server need only answer whatever request is open.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "kernels/element.h"
@@ -15,6 +16,7 @@ namespace moeroute::proto {
 inline constexpr uint32_t kMailboxVersion = 1;
 // Every lane's numbers wrap soon, so that a fault there cannot lie hidden.
 inline constexpr uint32_t kFirstSequence = 0U - 100;
+inline constexpr int kMaxSources = 32;
 
 // A request or an answer: a sequence number and 32 bits more, read and written as one.
 class Word {
@@ -37,6 +39,22 @@ class Word {
     return {static_cast<uint32_t>(bits >> 32), static_cast<uint32_t>(bits)};
   }
 
+  // On a GPU this does not wait for earlier stores to be seen.
+  MOEROUTE_SHARED void StoreUnordered(Value value) {
+#ifdef __CUDA_ARCH__
+    asm volatile("st.relaxed.sys.u64 [%0], %1;" ::"l"(&bits_), "l"(value.Packed()) : "memory");
+#else
+    Store(value);
+#endif
+  }
+
+#ifdef __CUDACC__
+  // Quicker than Store(), for readers on the same GPU.
+  __device__ void StoreOnGpu(Value value) {
+    asm volatile("st.release.gpu.u64 [%0], %1;" ::"l"(&bits_), "l"(value.Packed()) : "memory");
+  }
+#endif
+
   MOEROUTE_SHARED void Store(Value value) {
 #ifdef __CUDA_ARCH__
     asm volatile("st.release.sys.u64 [%0], %1;" ::"l"(&bits_), "l"(value.Packed()) : "memory");
@@ -49,11 +67,35 @@ class Word {
   alignas(128) uint64_t bits_ = uint64_t{kFirstSequence} << 32;
 };
 
+// A request's content.
+struct Step {
+  uint32_t plan : 10 = 0;
+  uint32_t rows : 17 = 0;
+  uint32_t has_padding : 1 = 0;
+  uint32_t input_ids_dtype : 4 = 0;  // For a hash layer.
+};
+
 // An answer's content.
 enum class Verdict : uint32_t {
   kRouted,
-  kPaused,   // The server's plans may be out of date.
-  kRefused,  // The request made no sense, or running it failed.
+  kRoutedByResident,
+  kDeclined,  // The server's plans may be out of date, or a source's entry is amiss.
+  kRefused,   // The request made no sense, or running it failed.
+};
+
+using RowCounts = std::array<int32_t, kMaxSources>;
+
+// A merged lane's step, and how many rows each source has in it. See proto/ring.h.
+struct Merge {
+  uint32_t step = 0;
+  RowCounts counts = {};
+};
+
+struct StepCounts {
+  uint64_t served = 0;
+  uint64_t resident = 0;
+  uint64_t fallbacks = 0;
+  uint64_t refused = 0;
 };
 
 // In host memory, where the server polls it.
@@ -61,13 +103,17 @@ struct Mailbox {
   uint32_t version = kMailboxVersion;
   Word request;
   Word paused;  // Its content is not 0 while the server must not route.
+  Merge merge;  // Written before its request.
 };
 
-struct StepCounts {
-  uint64_t served = 0;
-  uint64_t fallbacks = 0;
-  uint64_t refused = 0;
+// The start of a lane's data buffer.
+struct DataHeader {
+  Word answer;
+  Word request;  // On a GPU, a copy for a resident kernel. It is stored before the mailbox's.
 };
+
+// A resident kernel reads `paused` when it starts, and takes no request later than this.
+inline constexpr int64_t kResidentLifeNs = 1'000'000;
 
 // The client's side. It lives on the lane's device, since a graph's replay repeats its constants.
 struct ClientState {
@@ -91,10 +137,13 @@ struct ClientState {
         last = expired();
       overdue = seen.sequence != sequence;
     }
-    const bool answered = posted && !overdue;
-    const bool routed = answered && seen.content == static_cast<uint32_t>(Verdict::kRouted);
-    ++(routed ? counts.served : counts.fallbacks);
-    counts.refused += answered && seen.content == static_cast<uint32_t>(Verdict::kRefused);
+    const Verdict verdict =
+        posted && !overdue ? static_cast<Verdict>(seen.content) : Verdict::kDeclined;
+    const bool routed = verdict == Verdict::kRouted || verdict == Verdict::kRoutedByResident;
+    counts.served += routed;
+    counts.fallbacks += !routed;
+    counts.resident += verdict == Verdict::kRoutedByResident;
+    counts.refused += verdict == Verdict::kRefused;
     return routed;
   }
 

@@ -16,7 +16,7 @@ inline constexpr uint64_t kMaxBuffers = 1024;
 inline constexpr uint64_t kMaxPlans = 1024;
 inline constexpr uint64_t kMaxBufferBytes = uint64_t{64} << 30;
 inline constexpr uint64_t kMaxPlanBytes = uint64_t{1} << 30;
-inline constexpr uint64_t kMaxPendingDescriptors = 16;
+inline constexpr uint64_t kMaxPendingDescriptors = 32;
 inline constexpr uint64_t kMaxLanes = 64;
 
 // Outside these it answers INVALID_ARGUMENT. The shortest bounds how often an idle server wakes.

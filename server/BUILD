@@ -7,11 +7,13 @@ cc_library(
         "reaper.cc",
         "session.cc",
         "session_listener.cc",
+        "tickets.cc",
     ],
     hdrs = [
         "reaper.h",
         "session.h",
         "session_listener.h",
+        "tickets.h",
     ],
     visibility = ["//tests:__subpackages__"],
     deps = [
@@ -24,24 +26,29 @@ cc_library(
 )
 
 cuda_library(
-    name = "answer",
-    srcs = ["answer.cu"],
-    hdrs = ["answer.h"],
+    name = "lane_kernels",
+    srcs = glob(["lane/*.cu"]),
+    hdrs = [
+        "lane/resident_kernel.h",
+        "lane/step_kernels.h",
+    ],
     deps = [
-        "//kernels/cuda:launch",
+        "//kernels/route:fused",
         "//proto:mailbox",
     ],
 )
 
 cc_library(
     name = "server",
-    srcs = [
+    srcs = glob(
+        ["lane/*.cc"],
+    ) + [
         "executor.cc",
         "executor.h",
-        "lane_poller.cc",
-        "lane_poller.h",
-        "served_lane.cc",
-        "served_lane.h",
+        "lane/lanes.h",
+        "lane/poller.h",
+        "lane/resident.h",
+        "lane/served_lane.h",
         "server.cc",
         "service.cc",
         "service.h",
@@ -49,7 +56,7 @@ cc_library(
     hdrs = ["server.h"],
     visibility = ["//visibility:public"],
     deps = [
-        ":answer",
+        ":lane_kernels",
         ":session",
         "//proto:health",
         "@conda//:grpc++_reflection",

@@ -10,7 +10,7 @@
 #include "kernels/cuda/runtime.h"
 #include "kernels/engine/backend.h"
 #include "kernels/engine/call.h"
-#include "server/answer.h"
+#include "server/lane/step_kernels.h"
 
 namespace moeroute::server {
 namespace {
@@ -27,9 +27,10 @@ absl::StatusOr<Executor> OpenExecutor(std::string_view name) {
     if (name != gpu.ToString() && name != uuid) continue;
     RETURN_IF_ERROR(kernels::Backend::For(gpu).status());
     RETURN_IF_ERROR(kernels::OnDevice(
-        gpu, [] { return kernels::CudaStatus(LoadAnswerKernel(), "loading the kernels"); }));
+        gpu, [] { return kernels::CudaStatus(LoadStepKernels(), "loading the kernels"); }));
     ASSIGN_OR_RETURN(std::shared_ptr<CUstream_st> stream, kernels::NewStream(gpu));
-    return Executor{gpu.ToString(), std::move(uuid), gpu, std::move(stream)};
+    ASSIGN_OR_RETURN(const kernels::GpuInfo info, kernels::InfoOf(gpu));
+    return Executor{gpu.ToString(), std::move(uuid), gpu, info, std::move(stream)};
   }
   return Invalid(
       "devices must each be cpu, cpu:N, or cuda:N or the UUID of one of the %d GPUs, got \"%s\"",
@@ -38,9 +39,15 @@ absl::StatusOr<Executor> OpenExecutor(std::string_view name) {
 
 }  // namespace
 
+std::shared_ptr<CUstream_st> Executor::Borrow() const {
+  ++*borrowers;
+  return {stream.get(), [this](Stream) { --*borrowers; }};
+}
+
 absl::Status Executor::Run(kernels::Operator& op, kernels::Plan* plan, CallOptions options) const {
   options.device = device;
-  options.stream = stream.get();
+  const std::shared_ptr<CUstream_st> borrowed = Borrow();
+  options.stream = borrowed.get();
   absl::Status status =
       plan != nullptr ? plan->Run(op, options, /*wait=*/true) : kernels::Run(op, options);
   // Even after a failure: a kernel may be queued, and its buffers must outlast it.
@@ -48,7 +55,7 @@ absl::Status Executor::Run(kernels::Operator& op, kernels::Plan* plan, CallOptio
   return status;
 }
 
-absl::StatusOr<Executors> Executors::Open(std::vector<std::string> names) {
+absl::StatusOr<Executors> Executors::Open(std::vector<std::string> names, bool resident) {
   if (names.empty()) {
     for (int gpu = 0; gpu < kernels::GpuCount(); ++gpu)
       names.push_back(Device::Cuda(gpu).ToString());
@@ -60,8 +67,11 @@ absl::StatusOr<Executors> Executors::Open(std::vector<std::string> names) {
     if (executors.Named("", executor.uuid).ok()) {
       return Invalid("devices must each be listed once, got %s twice", executor.name);
     }
+    executor.resident = resident && executor.device.is_cuda();
     executors.all_.push_back(std::move(executor));
   }
+  if (resident && std::ranges::none_of(executors.all_, &Executor::resident))
+    return Invalid("resident needs a GPU among the devices, got %s", absl::StrJoin(names, ", "));
   return executors;
 }
 

@@ -2,10 +2,12 @@
 
 #include <absl/status/statusor.h>
 
+#include <atomic>
 #include <memory>
 #include <string>
 #include <vector>
 
+#include "kernels/cuda/gpu.h"
 #include "kernels/engine/plan.h"
 
 namespace moeroute::server {
@@ -16,16 +18,22 @@ struct Executor {
   // Runs a call, through `plan` if that is not null, and waits for it. Thread-safe.
   absl::Status Run(kernels::Operator& op, kernels::Plan* plan, CallOptions options) const;
 
+  // The stream. A resident kernel leaves it, and stays away for as long as the result is held.
+  std::shared_ptr<CUstream_st> Borrow() const;
+
   std::string name;
   std::string uuid;
   Device device;
+  kernels::GpuInfo gpu;
   std::shared_ptr<CUstream_st> stream;
+  bool resident = false;  // It may have a resident kernel.
+  std::unique_ptr<std::atomic<int>> borrowers = std::make_unique<std::atomic<int>>();
 };
 
 class Executors {
  public:
   // Names are "cpu", "cpu:N", "cuda:N" or a GPU's UUID. None means every GPU, or else the CPU.
-  static absl::StatusOr<Executors> Open(std::vector<std::string> names);
+  static absl::StatusOr<Executors> Open(std::vector<std::string> names, bool resident);
 
   // `field` is what the request calls the UUID.
   absl::StatusOr<const Executor*> Named(std::string_view field, std::string_view uuid) const;

@@ -7,6 +7,7 @@
 
 #include <csignal>
 
+#include "kernels/cuda/runtime.h"
 #include "server/server.h"
 
 ABSL_FLAG(std::vector<std::string>, listen, {},
@@ -14,6 +15,8 @@ ABSL_FLAG(std::vector<std::string>, listen, {},
           "$XDG_RUNTIME_DIR/moeroute, else in /tmp/moeroute-UID");
 ABSL_FLAG(std::vector<std::string>, devices, {},
           "Devices, each cuda:N, a GPU's UUID, cpu or cpu:N. Default: every GPU, else the CPU");
+ABSL_FLAG(bool, resident, false,
+          "Serve lanes from a kernel that stays on each GPU while they have traffic. Needs MPS");
 
 int main(int argc, char** argv) {
   absl::SetProgramUsageMessage("serves MoE routing until SIGINT or SIGTERM");
@@ -33,8 +36,16 @@ int main(int argc, char** argv) {
   sigaddset(&signals, SIGTERM);
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
 
-  const auto server = moeroute::Server::Start(
-      {.listen = absl::GetFlag(FLAGS_listen), .devices = absl::GetFlag(FLAGS_devices)});
+  const moeroute::ServerOptions options = {.listen = absl::GetFlag(FLAGS_listen),
+                                           .devices = absl::GetFlag(FLAGS_devices),
+                                           .resident = absl::GetFlag(FLAGS_resident)};
+  if (options.resident && moeroute::kernels::ContextName(moeroute::Device::Cuda(0)) != "mps") {
+    spdlog::error(
+        "resident needs MPS or an embedded server, got neither: the kernel would take turns with "
+        "its clients, for milliseconds a step");
+    return 1;
+  }
+  const auto server = moeroute::Server::Start(options);
   if (!server.ok()) {
     spdlog::error("{}", server.status().message());
     return 1;

@@ -36,8 +36,8 @@ struct Server::Parts {
 
   server::Executors executors;
   server::Sessions sessions;
-  server::LanePoller poller;
-  server::Service service{executors, sessions, poller};
+  server::Lanes lanes{executors, sessions};
+  server::Service service{executors, sessions, lanes};
   std::vector<std::unique_ptr<server::SessionListener>> listeners;
   std::unique_ptr<grpc::Server> grpc;
   std::vector<std::string> addresses;
@@ -49,8 +49,9 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
        options.listen.empty() ? std::vector<std::string>(1) : options.listen) {
     ASSIGN_OR_RETURN(addresses.emplace_back(), proto::Address::Parse(text));
   }
-  ASSIGN_OR_RETURN(server::Executors executors, server::Executors::Open(options.devices));
+  ASSIGN_OR_RETURN(server::Executors executors, server::Executors::Open(options.devices, options.resident));
   auto parts = std::make_unique<Parts>(std::move(executors));
+  RETURN_IF_ERROR(parts->lanes.Start());
 
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();

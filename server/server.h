@@ -16,6 +16,9 @@ struct ServerOptions {
   std::vector<std::string> listen;
   // Each "cuda:N", a GPU's UUID, "cpu" or "cpu:N". Default: every GPU, else the CPU.
   std::vector<std::string> devices;
+  // Serve lanes from a kernel that stays on each GPU while they have traffic. It is quickest, and
+  // takes eight multiprocessors. It serves only this process and, under MPS, others.
+  bool resident = false;
 };
 
 // The routing service, on threads of its own. In a process that uses CUDA it shares the primary

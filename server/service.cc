@@ -103,7 +103,7 @@ absl::StatusOr<memory::Region> Service::Import(const v1::RegisterBufferRequest& 
   if (!holder->device.is_cuda()) {
     return Invalid("device_uuid must name a GPU, or be empty for a memfd, got %s", holder->uuid);
   }
-  return descriptor != nullptr ? memory::ImportVmm(*descriptor, size, holder->device)
+  return descriptor != nullptr ? memory::ImportVmm(*descriptor, size, holder->device, request.on_peer())
                                : memory::ImportIpc(request.cuda_ipc_handle(), size, holder->device);
 }
 
@@ -117,6 +117,7 @@ absl::Status Service::Handle(Context context, const v1::RegisterBufferRequest& r
   const auto map = [&]() -> absl::StatusOr<std::shared_ptr<Buffer>> {
     auto buffer = std::make_shared<Buffer>(session->socket);
     ASSIGN_OR_RETURN(buffer->region, Import(request, descriptor.get()));
+    buffer->on_peer = request.on_peer();
     return sessions_.reaper().Adopt(std::move(buffer));
   };
   ASSIGN_OR_RETURN(const uint64_t id, session->buffers.Add(request.size_bytes(), map));
@@ -142,7 +143,7 @@ absl::Status Service::Handle(Context context, const v1::CreatePlanRequest& reque
       proto::Decode(request.operation(), absl::bind_front(ResolveBuffer, session.get())));
   ASSIGN_OR_RETURN(const Executor* const executor, executors_.For(op, ""));
   const auto create = [&]() -> absl::StatusOr<std::shared_ptr<kernels::Plan>> {
-    ASSIGN_OR_RETURN(auto plan, kernels::Plan::Create(op, executor->stream.get()));
+    ASSIGN_OR_RETURN(auto plan, kernels::Plan::Create(op, executor->Borrow().get()));
     return sessions_.reaper().Adopt(std::move(plan));
   };
   ASSIGN_OR_RETURN(const uint64_t id, session->plans.Add(ConstantBytes(op), create));
@@ -158,7 +159,7 @@ absl::Status Service::Handle(Context context, const v1::UpdatePlanRequest& reque
       kernels::Operator op,
       proto::Decode(request.operation(), absl::bind_front(ResolveBuffer, session.get())));
   ASSIGN_OR_RETURN(const Executor* const executor, executors_.For(op, ""));
-  return plan->Update(std::move(op), executor->stream.get());
+  return plan->Update(std::move(op), executor->Borrow().get());
 }
 
 absl::Status Service::Handle(Context context, const v1::ReleasePlanRequest& request,
@@ -170,24 +171,7 @@ absl::Status Service::Handle(Context context, const v1::ReleasePlanRequest& requ
 absl::Status Service::Handle(Context context, const v1::OpenLaneRequest& request,
                              v1::OpenLaneResponse& /*response*/) {
   ASSIGN_OR_RETURN(const auto session, SessionOf(context, request.session_token()));
-  const absl::Duration timeout = absl::Microseconds(request.timeout_us());
-  RETURN_IF_ERROR(proto::CheckLaneTimeout(timeout));
-  ASSIGN_OR_RETURN(const auto mailbox,
-                   session->buffers.Find(request.mailbox_buffer_id(), "mailbox"));
-  ASSIGN_OR_RETURN(const auto data, session->buffers.Find(request.data_buffer_id(), "data"));
-  proto::LaneLayout::Plans plans;
-  for (const uint64_t id : request.plan_ids()) {
-    ASSIGN_OR_RETURN(plans.emplace_back(), session->plans.Find(id));
-  }
-  ASSIGN_OR_RETURN(const proto::LaneLayout layout,
-                   proto::LaneLayout::Create(std::move(plans), request.max_tokens()));
-  const auto gpu = std::ranges::find(executors_.all(), data->region.device, &Executor::device);
-  Stream stream = data->region.device.is_cuda() ? gpu->stream.get() : nullptr;
-  const auto open = [&]() -> absl::StatusOr<std::shared_ptr<ServedLane>> {
-    ASSIGN_OR_RETURN(auto lane, ServedLane::Open(layout, mailbox, data, stream, timeout));
-    return poller_.Serve(sessions_.reaper().Adopt(std::move(lane)));
-  };
-  return session->lanes.Add(0, open).status();
+  return lanes_.Open(*session, request);
 }
 
 }  // namespace moeroute::server

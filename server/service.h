@@ -3,7 +3,7 @@
 #include "proto/convert.h"
 #include "proto/routing.grpc.pb.h"
 #include "server/executor.h"
-#include "server/lane_poller.h"
+#include "server/lane/lanes.h"
 #include "server/session.h"
 
 namespace moeroute::server {
@@ -11,8 +11,8 @@ namespace moeroute::server {
 // moeroute.v1.Routing. A request is decoded, given its memory, checked, run and answered.
 class Service final : public v1::Routing::Service {
  public:
-  Service(const Executors& executors, Sessions& sessions, LanePoller& poller)
-      : executors_(executors), sessions_(sessions), poller_(poller) {}
+  Service(const Executors& executors, Sessions& sessions, Lanes& lanes)
+      : executors_(executors), sessions_(sessions), lanes_(lanes) {}
 
 #define MOEROUTE_RPC(Name, handling)                                                \
   grpc::Status Name(grpc::ServerContext* context, const v1::Name##Request* request, \
@@ -54,7 +54,7 @@ class Service final : public v1::Routing::Service {
 
   const Executors& executors_;
   Sessions& sessions_;
-  LanePoller& poller_;
+  Lanes& lanes_;
 };
 
 }  // namespace moeroute::server

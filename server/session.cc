@@ -1,8 +1,7 @@
 #include "server/session.h"
 
-#include <random>
-
 #include "kernels/status.h"
+#include "proto/secret.h"
 #include "proto/wire_limits.h"
 
 namespace moeroute::server {
@@ -11,11 +10,6 @@ namespace {
 uint64_t NextId() {
   static std::atomic<uint64_t> last = 0;
   return ++last;
-}
-
-std::string NewToken() {
-  std::random_device random("/dev/urandom");
-  return absl::StrFormat("%08x%08x%08x%08x", random(), random(), random(), random());
 }
 
 }  // namespace
@@ -76,12 +70,12 @@ template class Table<kernels::Plan>;
 template class Table<ServedLane>;
 
 Session::Session(memory::Descriptor connection)
-    : token(NewToken()),
+    : token(proto::NewSecret()),
       socket(std::make_shared<memory::Descriptor>(std::move(connection))),
       descriptors("descriptor_id", "unused descriptors", proto::kMaxPendingDescriptors, 0),
       buffers("buffer_id", "buffers", proto::kMaxBuffers, proto::kMaxBufferBytes),
       plans("plan_id", "plans", proto::kMaxPlans, proto::kMaxPlanBytes),
-      lanes("", "lanes", proto::kMaxLanes, 0) {}
+      lanes("", "lanes", proto::kMaxLanes, proto::kMaxBufferBytes) {}
 
 std::shared_ptr<Session> Sessions::Open(memory::Descriptor connection) {
   auto session = std::make_shared<Session>(std::move(connection));

@@ -12,6 +12,7 @@
 #include "kernels/engine/plan.h"
 #include "memory/region.h"
 #include "server/reaper.h"
+#include "server/tickets.h"
 
 namespace moeroute::server {
 
@@ -53,6 +54,7 @@ struct Buffer {
   std::shared_ptr<memory::Descriptor> session_socket;  // Closes after the session's last buffer.
   std::promise<void> unmapped;                         // Never set: it is ready once it is broken.
   memory::Region region;
+  bool on_peer = false;  // region.device only reaches it.
 };
 
 // What one connection to the session socket owns. Calls in flight keep what they use alive.
@@ -75,8 +77,10 @@ class Sessions {
   absl::StatusOr<std::shared_ptr<Session>> Find(std::string_view field, const std::string& token);
 
   Reaper& reaper() { return reaper_; }
+  Tickets& tickets() { return tickets_; }
 
  private:
+  Tickets tickets_;
   Reaper reaper_;
   std::mutex mutex_;
   absl::flat_hash_map<std::string, std::shared_ptr<Session>> by_token_;

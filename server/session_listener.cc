@@ -16,12 +16,17 @@ namespace {
 
 using memory::Descriptor;
 
-// Answers a packet with the id of its descriptor, or 0. Fails if the session is over.
-absl::Status TakeDescriptor(Session& session) {
+// Answers a descriptor with its id, a ticket with its ring, and either with 0 if it cannot. Fails
+// if the session is over.
+absl::Status AnswerPacket(Session& session, Tickets& tickets) {
   ASSIGN_OR_RETURN(memory::Packet packet, memory::Receive(*session.socket, absl::ZeroDuration()));
+  if (!packet.descriptor.valid()) {
+    const std::shared_ptr<Descriptor> ring = tickets.Find(packet.bytes);
+    return ring != nullptr ? memory::Send(*session.socket, "1", ring->get())
+                           : memory::Send(*session.socket, "0");
+  }
   const auto keep = [&] { return std::make_shared<Descriptor>(std::move(packet.descriptor)); };
-  const uint64_t id = packet.descriptor.valid() ? session.descriptors.Add(0, keep).value_or(0) : 0;
-  return memory::Send(*session.socket, absl::StrCat(id));
+  return memory::Send(*session.socket, absl::StrCat(session.descriptors.Add(0, keep).value_or(0)));
 }
 
 }  // namespace
@@ -60,7 +65,7 @@ void SessionListener::Serve() {
     poll(watched.data(), watched.size(), -1);
     if (stop.revents != 0) return;
     for (size_t i = 0; i < open_.size(); ++i) {
-      if (watched[i].revents == 0 || TakeDescriptor(*open_[i]).ok()) continue;
+      if (watched[i].revents == 0 || AnswerPacket(*open_[i], sessions_.tickets()).ok()) continue;
       Close(*std::exchange(open_[i], nullptr));
     }
     std::erase(open_, nullptr);

@@ -1,111 +1,144 @@
 #include "client/lane/doorbell.h"
 
-#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/cluster.cuh"
+#include "kernels/cuda/copy.cuh"
 
 namespace moeroute::client {
 namespace {
 
-constexpr int kWarps = 32;
-constexpr int kThreads = kWarps * kernels::kWarpSize;
+using kernels::Crew;
 
-// Calls store(index, unit) for `rows` rows of `width` units, several loads at a time.
-template <class Unit, class Store>
-__device__ __forceinline__ void ForUnits(const char* from, int64_t stride_bytes, uint32_t rows,
-                                         uint32_t width, Store store) {
-  constexpr int kAtOnce = 4;
-  const uint32_t count = rows * width;
-  for (uint32_t first = threadIdx.x; first < count; first += kAtOnce * kThreads) {
-    Unit units[kAtOnce];
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      const uint32_t at = first + i * kThreads;
-      if (at < count)
-        units[i] =
-            __ldcv(reinterpret_cast<const Unit*>(from + at / width * stride_bytes) + at % width);
-    }
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      if (first + i * kThreads < count) store(first + i * kThreads, units[i]);
-    }
-  }
+constexpr int kWarps = 16;
+constexpr int kThreads = kWarps * kernels::kWarpSize;
+// A cluster copies what is more than two loads for each thread of a block.
+constexpr int64_t kBytesForOneBlock = 2 * kThreads * sizeof(uint4);
+constexpr int kClusterBlocks = 8;
+// The kernels of a larger fallback, waiting behind Wait, could take the room that a server needs.
+constexpr int64_t kRowsForAnEarlyFallback = 128;
+
+kernels::LaunchShape ShapeFor(int64_t bytes, const kernels::GpuInfo& gpu) {
+  return {gpu.has_clusters && bytes > kBytesForOneBlock ? kClusterBlocks : 1, kWarps, 0, true};
 }
 
-template <class Unit>
-__device__ void Copy(const InputCopy& copy, int rows, char* own, char* servers) {
-  ForUnits<Unit>(copy.from, copy.stride_bytes, rows, copy.row_bytes / sizeof(Unit),
-                 [&](uint32_t at, Unit unit) {
-                   if (own != nullptr) reinterpret_cast<Unit*>(own + copy.offset)[at] = unit;
-                   if (servers != nullptr)
-                     reinterpret_cast<Unit*>(servers + copy.offset)[at] = unit;
-                 });
+__device__ __forceinline__ bool Leads() { return blockIdx.x == 0 && threadIdx.x == 0; }
+
+__device__ __forceinline__ void SyncGrid() {
+  gridDim.x > 1 ? kernels::SyncCluster() : __syncthreads();
+}
+
+__device__ __forceinline__ auto ExpiredAfter(uint64_t timeout_ns) {
+  return [timeout_ns, start = kernels::Nanoseconds()] {
+    return kernels::Nanoseconds() - start > timeout_ns;
+  };
 }
 
 __global__ void __launch_bounds__(kThreads)
-    Submit(const Doorbell doorbell, const Submission submission) {
+    Submit(const Doorbell doorbell, const __grid_constant__ Submission submission) {
   kernels::AwaitEarlierKernels();
+  proto::ClientState protocol;
+  if (Leads()) protocol = doorbell.state->protocol;
   const int32_t live = kernels::LiveRows(submission.live_rows, submission.rows);
-  proto::ClientState& protocol = doorbell.state->protocol;
-  const bool posts = __syncthreads_or(threadIdx.x == 0 && protocol.Begin(*doorbell.answer));
-  char* const servers = posts ? doorbell.server_inputs : nullptr;
-#pragma unroll
+  // A late server may still read what this overwrites, but its answer is discarded.
+  char* const servers = doorbell.server_inputs;
+#pragma unroll 1
   for (const InputCopy& copy : submission.copies) {
-    char* const own = copy.from == doorbell.inputs + copy.offset ? nullptr : doorbell.inputs;
-    if (copy.from == nullptr || (own == nullptr && servers == nullptr)) continue;
-    if ((reinterpret_cast<uintptr_t>(copy.from) | copy.stride_bytes | copy.row_bytes) %
-            sizeof(uint4) ==
-        0) {
-      Copy<uint4>(copy, live, own, servers);
-    } else {
-      Copy<uint8_t>(copy, live, own, servers);
-    }
+    char* const own = doorbell.inputs + copy.offset;
+    if (copy.from == nullptr || (copy.from == own && servers == nullptr)) continue;
+    Crew::Grid().CopyRows(copy.from, copy.stride_bytes, live, copy.row_bytes,
+                          copy.from != own ? own : nullptr,
+                          servers != nullptr ? servers + copy.offset : nullptr);
   }
-  __syncthreads();
-  if (threadIdx.x != 0) return;
+  SyncGrid();  // After it, the leader's release covers the other threads' copies too.
+  if (!Leads()) return;
   *reinterpret_cast<int32_t*>(doorbell.inputs) = live;
   if (servers != nullptr) *reinterpret_cast<int32_t*>(servers) = live;
-  // After the barrier, its release covers the other threads' copies too.
-  if (posts) protocol.Post(*doorbell.mailbox, submission.content);
-}
-
-__device__ __forceinline__ uint64_t Nanoseconds() {
-  uint64_t now = 0;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-  return now;
-}
-
-__global__ void __launch_bounds__(kThreads) Wait(const Doorbell doorbell, const uint32_t units) {
-  // Blocks that waited for this one could take the room that the server's kernels need.
-  kernels::AwaitEarlierKernels(/*leaves_room=*/false);
-  bool routed = false;
-  if (threadIdx.x == 0) {
-    proto::ClientState protocol = doorbell.state->protocol;
-    const uint64_t start = Nanoseconds();
-    routed = protocol.Await(*doorbell.answer,
-                            [&] { return Nanoseconds() - start > doorbell.timeout_ns; });
-    *doorbell.state = {protocol, !routed};
-    if (!routed && doorbell.fall_back_to_no_rows) *reinterpret_cast<int32_t*>(doorbell.inputs) = 0;
-    doorbell.counts->served = protocol.counts.served;
-    doorbell.counts->fallbacks = protocol.counts.fallbacks;
-    doorbell.counts->refused = protocol.counts.refused;
+  const uint32_t step = submission.merged ? ++doorbell.state->merge.step : 0;
+  if (protocol.Begin(doorbell.header->answer)) {
+    if (submission.merged) {
+      doorbell.mailbox->merge = {step, submission.counts};
+    } else if (doorbell.header_on_gpu) {
+      doorbell.header->request.StoreOnGpu({protocol.sequence + 1, submission.content});
+    }
+    protocol.Post(*doorbell.mailbox, submission.content);
   }
-  if (!__syncthreads_or(routed)) return;
-  ForUnits<uint4>(doorbell.slot, sizeof(uint4), units, 1, [&](uint32_t at, uint4 unit) {
-    reinterpret_cast<uint4*>(doorbell.outputs)[at] = unit;
-  });
+  doorbell.state->protocol = protocol;
+}
+
+__global__ void __launch_bounds__(kThreads)
+    Wait(const Doorbell doorbell, const __grid_constant__ proto::Gathering gathering,
+         const uint32_t output_bytes, const bool leaves_room) {
+  struct Outcome {
+    bool routed;
+    uint32_t missing;
+  };
+  __shared__ Outcome outcome;
+  SyncGrid();  // Every block has started.
+  kernels::AwaitEarlierKernels(leaves_room);
+  proto::MergeState& merge = doorbell.state->merge;
+  if (blockIdx.x == 0 && threadIdx.x < gathering.sources)
+    merge.Announce(*gathering.rings[threadIdx.x]);
+  __syncwarp();
+  proto::ClientState protocol;
+  if (Leads()) {
+    protocol = doorbell.state->protocol;
+    const auto expired = ExpiredAfter(doorbell.timeout_ns);
+    Outcome found = {protocol.Await(doorbell.header->answer, expired), 0};
+    if (!found.routed) found.missing = merge.AwaitSources(gathering, expired);
+    outcome = found;
+    for (int block = 1; block < gridDim.x; ++block) *kernels::SharedOf(block, &outcome) = found;
+  }
+  SyncGrid();
+  if (Leads()) {
+    doorbell.state->protocol = protocol;
+    doorbell.state->falls_back = !outcome.routed;
+    merge.missing = outcome.missing;
+    if (!outcome.routed && outcome.missing == 0 && doorbell.fall_back_to_no_rows)
+      *reinterpret_cast<int32_t*>(doorbell.inputs) = 0;
+  }
+  if (outcome.routed) return Crew::Grid()(doorbell.slot, doorbell.outputs, output_bytes);
+  for (int source = blockIdx.x; source < gathering.sources; source += gridDim.x) {
+    gathering.Take(merge.step, source, (outcome.missing >> source & 1) != 0, threadIdx.x,
+                   blockDim.x, Crew::Block());
+  }
+}
+
+__global__ void __launch_bounds__(kThreads)
+    Send(proto::Ring* const ring, const proto::RingShape shape, const proto::Sending sending,
+         const uint64_t timeout_ns) {
+  __shared__ uint32_t step;
+  kernels::AwaitEarlierKernels(/*leaves_room=*/false);
+  const int32_t live = kernels::LiveRows(sending.live_rows, sending.rows);
+  if (!__syncthreads_or(Leads() && ring->Reserve(step, ExpiredAfter(timeout_ns)))) return;
+  Crew::Block().CopyRows(sending.logits, sending.stride_bytes, live, shape.row_bytes(),
+                         ring->Logits(shape, step), nullptr);
+  sending.WriteNotes(ring->Notes(shape, step), live, threadIdx.x, blockDim.x);
+  __syncthreads();
+  if (Leads()) ring->Publish(step, sending.tag());
 }
 
 }  // namespace
 
-cudaError_t LoadDoorbellKernels() { return kernels::LoadKernels({}, Submit, Wait); }
+cudaError_t LoadDoorbellKernels() { return kernels::LoadKernels({}, Submit, Wait, Send); }
 
 cudaError_t LaunchSubmit(const Doorbell& doorbell, const Submission& submission,
                          const kernels::Queue& queue) {
-  return kernels::Launch(Submit, {1, kWarps}, queue, doorbell, submission);
+  const InputCopy& logits = submission.copies[0];
+  const bool in_place =
+      logits.from == doorbell.inputs + logits.offset && doorbell.server_inputs == nullptr;
+  const int64_t bytes = in_place ? 0 : int64_t{submission.rows} * logits.row_bytes;
+  return kernels::Launch(Submit, ShapeFor(bytes, queue.gpu), queue, doorbell, submission);
 }
 
-cudaError_t LaunchWait(const Doorbell& doorbell, int64_t output_bytes,
+cudaError_t LaunchWait(const Doorbell& doorbell, const proto::Gathering& gathering, int64_t rows,
+                       int64_t output_bytes, const kernels::Queue& queue) {
+  return kernels::Launch(Wait, ShapeFor(output_bytes, queue.gpu), queue, doorbell, gathering,
+                         output_bytes, rows <= kRowsForAnEarlyFallback);
+}
+
+cudaError_t LaunchSend(proto::Ring* ring, const proto::RingShape& shape,
+                       const proto::Sending& sending, uint64_t timeout_ns,
                        const kernels::Queue& queue) {
-  return kernels::Launch(Wait, {1, kWarps}, queue, doorbell, output_bytes / sizeof(uint4));
+  return kernels::Launch(Send, {1, kWarps}, queue, ring, shape, sending, timeout_ns);
 }
 
 }  // namespace moeroute::client

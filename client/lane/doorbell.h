@@ -1,31 +1,25 @@
-// The two kernels of a lane on a GPU. Each is one block.
+// The kernels of a lane on a GPU, and of a source. Each is one block or one cluster.
 #pragma once
 
 #include <array>
 
 #include "kernels/cuda/gpu.h"
-#include "proto/mailbox.h"
+#include "proto/ring.h"
 
 namespace moeroute::client {
 
-// In the GPU's own memory.
-struct GpuLaneState {
-  proto::ClientState protocol;
-  int32_t falls_back = 0;  // Not 0 if the step's own kernels must run.
-};
-
 // All pointers are the GPU's.
 struct Doorbell {
-  GpuLaneState* state = nullptr;
+  proto::LaneState* state = nullptr;
   proto::Mailbox* mailbox = nullptr;
-  const proto::Word* answer = nullptr;
+  proto::DataHeader* header = nullptr;
   const char* slot = nullptr;
   char* inputs = nullptr;         // They start with the live row count.
   char* server_inputs = nullptr;  // Null if the server reads `inputs`.
   char* outputs = nullptr;
-  volatile proto::StepCounts* counts = nullptr;  // For the host to read.
   uint64_t timeout_ns = 0;
   bool fall_back_to_no_rows = false;
+  bool header_on_gpu = false;
 };
 
 // A matrix to copy to `offset` of the inputs.
@@ -41,12 +35,18 @@ struct Submission {
   int32_t rows;
   const int32_t* live_rows;
   std::array<InputCopy, 3> copies;
+  bool merged;
+  proto::RowCounts counts;
 };
 
 cudaError_t LoadDoorbellKernels();
 cudaError_t LaunchSubmit(const Doorbell& doorbell, const Submission& submission,
                          const kernels::Queue& queue);
 // Never waits past the time-out. `output_bytes` is a multiple of 16.
-cudaError_t LaunchWait(const Doorbell& doorbell, int64_t output_bytes, const kernels::Queue& queue);
+cudaError_t LaunchWait(const Doorbell& doorbell, const proto::Gathering& gathering, int64_t rows,
+                       int64_t output_bytes, const kernels::Queue& queue);
+cudaError_t LaunchSend(proto::Ring* ring, const proto::RingShape& shape,
+                       const proto::Sending& sending, uint64_t timeout_ns,
+                       const kernels::Queue& queue);
 
 }  // namespace moeroute::client

@@ -8,21 +8,29 @@
 
 namespace moeroute::client {
 
-// What a lane shares with its server.
+class Link;
+
+// What a lane shares with its server, and which of the server's devices it is for.
 struct LaneMemory {
-  proto::Mailbox& header() const {
-    return *static_cast<proto::Mailbox*>(mailbox.region.data.get());
-  }
-  char* start() const { return static_cast<char*>(data.region.data.get()); }
+  proto::Mailbox& header() const { return *mailbox.region.as<proto::Mailbox>(); }
+  char* start() const { return data.region.as<char>(); }
+  absl::StatusOr<uint64_t> RegisterData(Link& link) const;
 
   memory::Shareable mailbox;
-  memory::Shareable data;  // On the device that serves the lane.
+  memory::Shareable data;  // On the lane's GPU, or on the host.
+  std::vector<memory::Shareable> rings;
+  std::vector<std::string> tickets;
+
+  std::string server_name = "cpu";
+  std::string server_uuid;  // Empty for the CPU.
+  bool on_peer = false;     // The data is on another GPU than the server's.
+  std::string why_cpu;
 };
 
 // The client's side of the protocol, on the lane's device.
 class LaneEnd {
  public:
-  // Each places `layout` where the client keeps its inputs and outputs.
+  // Each places `layout`, which must outlive it, where the client keeps its inputs and outputs.
   static absl::StatusOr<std::unique_ptr<LaneEnd>> OnHost(const LaneMemory& memory,
                                                          const LaneOptions& options,
                                                          proto::LaneLayout& layout);
@@ -34,12 +42,14 @@ class LaneEnd {
   LaneEnd(const LaneEnd&) = delete;
   virtual ~LaneEnd() = default;
 
-  // Copies `inputs`, which have been checked, into the frame and posts the step.
+  // Copies `inputs` into the frame and posts the step. A merged lane has `counts` instead. Both
+  // have been checked.
   virtual absl::Status Submit(proto::Step step, const proto::Frame& frame, const Route& inputs,
-                              Stream stream) = 0;
+                              std::span<const int64_t> counts, Stream stream) = 0;
   // Fills the frame's outputs: from the answer, or else by running it.
   virtual absl::Status Wait(const proto::Frame& frame, Stream stream) = 0;
-  virtual proto::StepCounts counts() const = 0;
+  // Thread-safe. Waits for no step.
+  virtual proto::LaneState state() = 0;
 };
 
 }  // namespace moeroute::client

@@ -1,10 +1,12 @@
 #include <bit>
+#include <mutex>
 
 #include "client/lane/doorbell.h"
 #include "client/lane/end.h"
 #include "kernels/cuda/runtime.h"
 #include "kernels/engine/tensor_memory.h"
 #include "memory/host.h"
+#include "memory/pinned.h"
 
 namespace moeroute::client {
 namespace {
@@ -13,7 +15,7 @@ using kernels::CudaStatus;
 
 class GpuEnd : public LaneEnd {
  public:
-  explicit GpuEnd(Device gpu) : gpu_(gpu) {}
+  GpuEnd(Device gpu, const proto::LaneLayout& layout) : gpu_(gpu), layout_(layout) {}
 
   // With its GPU current.
   absl::Status Open(const LaneMemory& memory, const LaneOptions& options,
@@ -22,32 +24,40 @@ class GpuEnd : public LaneEnd {
     RETURN_IF_ERROR(CudaStatus(LoadDoorbellKernels(), "loading the kernels"));
     for (const auto& plan : layout.plans()) RETURN_IF_ERROR(plan->LoadOnto(gpu_));
 
-    ASSIGN_OR_RETURN(counts_, memory::CreateHost(sizeof(proto::StepCounts)));
-    ASSIGN_OR_RETURN(char* const counts, AddressOnGpu(counts_.region));
+    ASSIGN_OR_RETURN(own_stream_, kernels::NewStream(gpu_));
+    ASSIGN_OR_RETURN(const memory::Shareable copy, memory::CreateHost(sizeof(proto::LaneState)));
+    RETURN_IF_ERROR(AddressOnGpu(copy.region).status());
+    state_copy_ = copy.region.as<proto::LaneState>();
+    for (const memory::Shareable& ring : memory.rings) {
+      ASSIGN_OR_RETURN(char* const address, AddressOnGpu(ring.region));
+      rings_.push_back(reinterpret_cast<proto::Ring*>(address));
+    }
     ASSIGN_OR_RETURN(char* const mailbox, AddressOnGpu(memory.mailbox.region));
     ASSIGN_OR_RETURN(char* const data, AddressOnGpu(memory.data.region));
 
-    // The state, the outputs and, unless the shared ones are on this GPU, the inputs.
+    // The state, the outputs and, unless the shared ones are on this GPU and only read, the inputs.
     constexpr int64_t kRow = 256;
-    const bool own_inputs = !memory.data.region.device.is_cuda();
+    constexpr int64_t kStateRows = kernels::CeilDiv<int64_t>(sizeof(proto::LaneState), kRow);
+    const bool on_gpu = memory.data.region.device.is_cuda();
+    const bool own_inputs = !on_gpu || layout.sources() > 0;
     const int64_t rows =
-        1 + (layout.output_bytes() + (own_inputs ? layout.input_bytes() : 0)) / kRow;
+        kStateRows + (layout.output_bytes() + (own_inputs ? layout.input_bytes() : 0)) / kRow;
     ASSIGN_OR_RETURN(own_, kernels::Allocate(Tensor::Matrix(DType::kUint8, rows, kRow), gpu_));
-    const GpuLaneState state;
+    const proto::LaneState state;
     RETURN_IF_ERROR(kernels::WriteBytes(&state, sizeof(state), own_.data, gpu_));
 
-    char* const outputs = own_.as<char>() + kRow;
+    char* const outputs = own_.as<char>() + kStateRows * kRow;
     char* const shared_inputs = data + proto::LaneLayout::kInputsOffset;
-    doorbell_ = {.state = own_.as<GpuLaneState>(),
+    doorbell_ = {.state = own_.as<proto::LaneState>(),
                  .mailbox = reinterpret_cast<proto::Mailbox*>(mailbox),
-                 .answer = reinterpret_cast<const proto::Word*>(data),
+                 .header = reinterpret_cast<proto::DataHeader*>(data),
                  .slot = data + layout.outputs_offset(),
                  .inputs = own_inputs ? outputs + layout.output_bytes() : shared_inputs,
                  .server_inputs = own_inputs ? shared_inputs : nullptr,
                  .outputs = outputs,
-                 .counts = reinterpret_cast<proto::StepCounts*>(counts),
                  .timeout_ns = static_cast<uint64_t>(absl::ToInt64Nanoseconds(options.timeout)),
-                 .fall_back_to_no_rows = options.on_timeout == OnTimeout::kInvalid};
+                 .fall_back_to_no_rows = options.on_timeout == OnTimeout::kInvalid,
+ .header_on_gpu = on_gpu};
     layout.Place(doorbell_.inputs, outputs, gpu_,
                  std::make_shared<std::array<std::shared_ptr<void>, 2>>(
                      std::array{memory.data.region.data, own_.owner}));
@@ -58,11 +68,11 @@ class GpuEnd : public LaneEnd {
     // Its kernels may still be queued, and use the memory that is about to be unpinned.
     const kernels::DeviceScope scope(gpu_);
     if (used_) cudaDeviceSynchronize();
-    for (const std::shared_ptr<void>& memory : pinned_) cudaHostUnregister(memory.get());
   }
 
   absl::Status Submit(proto::Step step, const proto::Frame& frame, const Route& inputs,
-                      Stream stream) override {
+ std::span<const int64_t> counts, Stream stream) override {
+    gathering_ = layout_.GatheringOf(frame, rings_, counts);
     const auto copy = [&](Tensor Route::* member) -> InputCopy {
       const Tensor& from = inputs.*member;
       if (!from.given()) return {};
@@ -74,7 +84,7 @@ class GpuEnd : public LaneEnd {
         std::bit_cast<uint32_t>(step),
         static_cast<int32_t>(step.rows),
         inputs.live_rows.as<int32_t>(),
-        {copy(&Route::logits), copy(&Route::is_padding), copy(&Route::input_ids)}};
+        {copy(&Route::logits), copy(&Route::is_padding), copy(&Route::input_ids)}, !rings_.empty(), gathering_.counts};
     used_ = true;
     return kernels::OnDevice(gpu_, [&] {
       return CudaStatus(LaunchSubmit(doorbell_, submission, {info_, stream}), "submitting");
@@ -83,33 +93,37 @@ class GpuEnd : public LaneEnd {
 
   absl::Status Wait(const proto::Frame& frame, Stream stream) override {
     RETURN_IF_ERROR(kernels::OnDevice(gpu_, [&] {
-      return CudaStatus(LaunchWait(doorbell_, frame.output_bytes, {info_, stream}), "waiting");
+      return CudaStatus(LaunchWait(doorbell_, gathering_, frame.call.logits.rows(), frame.output_bytes, {info_, stream}), "waiting");
     }));
     return frame.Run(stream, &doorbell_.state->falls_back);
   }
 
-  proto::StepCounts counts() const override {
-    const auto* counts = static_cast<const volatile proto::StepCounts*>(counts_.region.data.get());
-    return {counts->served, counts->fallbacks, counts->refused};
+  // The kernels do not write it to the host, which would add a microsecond to each step. If the GPU
+  // has failed, this is the last copy.
+  proto::LaneState state() override {
+    const std::lock_guard lock(state_mutex_);
+    const kernels::DeviceScope scope(gpu_);
+    cudaMemcpyAsync(state_copy_, doorbell_.state, sizeof(*state_copy_), cudaMemcpyDeviceToHost,
+                    own_stream_.get());
+    cudaStreamSynchronize(own_stream_.get());
+    return *state_copy_;
   }
 
  private:
-  // Pins host memory.
   absl::StatusOr<char*> AddressOnGpu(const memory::Region& region) {
-    void* address = region.data.get();
-    if (region.device.is_cuda()) return static_cast<char*>(address);
-    constexpr std::string_view kPinning = "pinning the lane's memory";
-    RETURN_IF_ERROR(
-        CudaStatus(cudaHostRegister(address, region.size, cudaHostRegisterMapped), kPinning));
-    pinned_.push_back(region.data);
-    RETURN_IF_ERROR(CudaStatus(cudaHostGetDevicePointer(&address, address, 0), kPinning));
-    return static_cast<char*>(address);
+    ASSIGN_OR_RETURN(pinned_.emplace_back(), memory::SeenFrom(gpu_, region));
+    return pinned_.back().as<char>();
   }
 
   Device gpu_;
   kernels::GpuInfo info_;
-  memory::Shareable counts_;
-  std::vector<std::shared_ptr<void>> pinned_;
+  const proto::LaneLayout& layout_;
+  std::vector<memory::Region> pinned_;
+  std::vector<proto::Ring*> rings_;
+  proto::Gathering gathering_;  // Of the last step.
+  std::mutex state_mutex_;
+  std::shared_ptr<CUstream_st> own_stream_;
+  proto::LaneState* state_copy_ = nullptr;
   Tensor own_;
   Doorbell doorbell_;
   bool used_ = false;
@@ -120,7 +134,7 @@ class GpuEnd : public LaneEnd {
 absl::StatusOr<std::unique_ptr<LaneEnd>> LaneEnd::OnGpu(const LaneMemory& memory,
                                                         const LaneOptions& options,
                                                         proto::LaneLayout& layout) {
-  auto end = std::make_unique<GpuEnd>(options.device);
+  auto end = std::make_unique<GpuEnd>(options.device, layout);
   RETURN_IF_ERROR(
       kernels::OnDevice(options.device, [&] { return end->Open(memory, options, layout); }));
   return end;

@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <bit>
 #include <mutex>
-#include <thread>
 
 #include "client/lane/end.h"
+#include "client/lane/patience.h"
 #include "kernels/engine/tensor_memory.h"
 #include "kernels/status.h"
 
@@ -12,60 +12,73 @@ namespace {
 
 class HostEnd : public LaneEnd {
  public:
-  HostEnd(const LaneMemory& memory, const LaneOptions& options, int64_t outputs_offset)
+  HostEnd(const LaneMemory& memory, const LaneOptions& options, const proto::LaneLayout& layout)
       : mailbox_(memory.header()),
-        answer_(*reinterpret_cast<const proto::Word*>(memory.start())),
-        slot_(memory.start() + outputs_offset),
-        options_(options) {}
+        answer_(memory.data.region.as<proto::DataHeader>()->answer),
+        slot_(memory.start() + layout.outputs_offset()),
+        options_(options),
+        layout_(layout) {
+    for (const memory::Shareable& ring : memory.rings)
+      rings_.push_back(ring.region.as<proto::Ring>());
+  }
 
   absl::Status Submit(proto::Step step, const proto::Frame& frame, const Route& inputs,
-                      Stream /*stream*/) override {
-    *frame.call.live_rows.as<int32_t>() =
-        kernels::LiveRows(inputs.live_rows.as<int32_t>(), step.rows);
+                      std::span<const int64_t> counts, Stream /*stream*/) override {
+    const int32_t live = kernels::LiveRows(inputs.live_rows.as<int32_t>(), step.rows);
+    *frame.call.live_rows.as<int32_t>() = live;
     for (const auto member : {&Route::logits, &Route::is_padding, &Route::input_ids}) {
-      const Tensor& to = frame.call.*member;
-      if (to.given() && to.data != (inputs.*member).data)
-        RETURN_IF_ERROR(kernels::Copy(inputs.*member, to, nullptr));
+      const Tensor& from = inputs.*member;
+      if (from.given() && from.data != (frame.call.*member).data)
+        RETURN_IF_ERROR(kernels::Copy(from, frame.call.*member, nullptr));
     }
-    if (state_.Begin(answer_)) state_.Post(mailbox_, std::bit_cast<uint32_t>(step));
+    const bool posts = state_.protocol.Begin(answer_);
+    if (!rings_.empty()) {
+      gathering_ = layout_.GatheringOf(frame, rings_, counts);
+      ++state_.merge.step;
+      if (posts) {
+        mailbox_.merge = {state_.merge.step, gathering_.counts};
+        *reinterpret_cast<int32_t*>(slot_ - layout_.input_bytes()) = live;
+      }
+    }
+    if (posts) state_.protocol.Post(mailbox_, std::bit_cast<uint32_t>(step));
     return absl::OkStatus();
   }
 
   absl::Status Wait(const proto::Frame& frame, Stream /*stream*/) override {
-    using Clock = std::chrono::steady_clock;
-    const Clock::time_point deadline = Clock::now() + absl::ToChronoNanoseconds(options_.timeout);
-    int turns = 0;
-    const bool routed = state_.Await(answer_, [&] {
-      __builtin_ia32_pause();
-      if (++turns % 256 != 0) return false;
-      std::this_thread::yield();  // The server may be waiting for this core.
-      return Clock::now() > deadline;
-    });
+    for (proto::Ring* ring : rings_) state_.merge.Announce(*ring);
+    const Patience expired(options_.timeout);
+    const bool routed = state_.protocol.Await(answer_, expired);
+    state_.merge.missing = routed ? 0 : state_.merge.AwaitSources(gathering_, expired);
     {
       const std::lock_guard lock(mutex_);
-      counts_ = state_.counts;
+      finished_ = state_;
     }
     if (routed) {
       std::copy_n(slot_, frame.output_bytes, frame.call.out.weights.as<char>());
       return absl::OkStatus();
     }
-    if (options_.on_timeout == OnTimeout::kInvalid) *frame.call.live_rows.as<int32_t>() = 0;
+    gathering_.TakeAll(state_.merge.step, state_.merge.missing);
+    if (options_.on_timeout == OnTimeout::kInvalid && state_.merge.missing == 0)
+      *frame.call.live_rows.as<int32_t>() = 0;
     return frame.Run(nullptr);
   }
 
-  proto::StepCounts counts() const override {
+  proto::LaneState state() override {
     const std::lock_guard lock(mutex_);
-    return counts_;
+    return finished_;
   }
 
  private:
   proto::Mailbox& mailbox_;
   const proto::Word& answer_;
-  const char* slot_;
+  char* slot_;  // The server's inputs come just before it.
   LaneOptions options_;
-  proto::ClientState state_;
-  mutable std::mutex mutex_;
-  proto::StepCounts counts_;
+  const proto::LaneLayout& layout_;
+  std::vector<proto::Ring*> rings_;
+  proto::Gathering gathering_;
+  proto::LaneState state_;
+  std::mutex mutex_;
+  proto::LaneState finished_;
 };
 
 }  // namespace
@@ -73,14 +86,19 @@ class HostEnd : public LaneEnd {
 absl::StatusOr<std::unique_ptr<LaneEnd>> LaneEnd::OnHost(const LaneMemory& memory,
                                                          const LaneOptions& options,
                                                          proto::LaneLayout& layout) {
+  // A late server may still be gathering into a merged lane's shared inputs.
+  const int64_t own_input_bytes = layout.sources() > 0 ? layout.input_bytes() : 0;
   ASSIGN_OR_RETURN(
-      const Tensor outputs,
-      kernels::Allocate(Tensor::Matrix(DType::kUint8, layout.output_bytes() / 256, 256),
-                        Device::Cpu()));
-  layout.Place(memory.start() + proto::LaneLayout::kInputsOffset, outputs.as<char>(), Device::Cpu(),
+      const Tensor own,
+      kernels::Allocate(
+          Tensor::Matrix(DType::kUint8, (layout.output_bytes() + own_input_bytes) / 256, 256),
+          Device::Cpu()));
+  layout.Place(own_input_bytes > 0 ? own.as<char>() + layout.output_bytes()
+                                   : memory.start() + proto::LaneLayout::kInputsOffset,
+               own.as<char>(), Device::Cpu(),
                std::make_shared<std::array<std::shared_ptr<void>, 2>>(
-                   std::array{memory.data.region.data, outputs.owner}));
-  return std::make_unique<HostEnd>(memory, options, layout.outputs_offset());
+                   std::array{memory.data.region.data, own.owner}));
+  return std::make_unique<HostEnd>(memory, options, layout);
 }
 
 }  // namespace moeroute::client

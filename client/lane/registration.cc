@@ -28,11 +28,16 @@ absl::Status Registration::RegisterOver(std::unique_ptr<Link> link) {
   request.set_session_token(link_->token());
   ASSIGN_OR_RETURN(const uint64_t mailbox,
                    link_->Register(memory.mailbox.descriptor, memory.mailbox.region.size));
-  ASSIGN_OR_RETURN(
-      const uint64_t data,
-      link_->Register(memory.data.descriptor, memory.data.region.size, details_.data_uuid));
+  ASSIGN_OR_RETURN(const uint64_t data, memory.RegisterData(*link_));
   request.set_mailbox_buffer_id(mailbox);
   request.set_data_buffer_id(data);
+  request.set_device_uuid(memory.server_uuid);
+  for (size_t i = 0; i < memory.rings.size(); ++i) {
+    ASSIGN_OR_RETURN(const uint64_t ring, link_->SendDescriptor(memory.rings[i].descriptor));
+    v1::OpenLaneRequest::Source& source = *request.add_sources();
+    source.set_descriptor_id(ring);
+    source.set_ticket(memory.tickets[i]);
+  }
   plan_ids_.clear();
   for (const std::shared_ptr<kernels::Plan>& plan : details_.plans) {
     ASSIGN_OR_RETURN(plan_ids_.emplace_back(), link_->CreatePlan(plan->Prototype()));
@@ -59,6 +64,7 @@ void Registration::Updated(const kernels::Plan& plan) {
   const std::lock_guard pausing(pause_mutex_);
   ++missed_updates_;
   Pause(true);
+  std::this_thread::sleep_for(std::chrono::nanoseconds(2 * proto::kResidentLifeNs));
 }
 
 void Registration::Keep(const std::stop_token& stop) {

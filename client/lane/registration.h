@@ -18,7 +18,6 @@ class Registration {
     proto::Address address;
     absl::Duration rpc_timeout;
     std::shared_ptr<const LaneMemory> memory;
-    std::string data_uuid;  // Of the GPU that holds the data buffer, if one does.
     proto::LaneLayout::Plans plans;
     LaneOptions options;
   };

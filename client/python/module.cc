@@ -111,29 +111,41 @@ void BindRouter(nb::module_& module) {
   });
 }
 
+// A copy, so that another thread's close() cannot end it under a call.
+template <class T>
+Held<T> StillOpen(const Held<T>& self) {
+  if (!self.value) Raise(absl::FailedPreconditionError("the lane has been closed"));
+  return Held<T>(*self.value);
+}
+
 void BindLane(nb::module_& module) {
   using HeldLane = Held<Lane>;
-  // A copy, so that another thread's close() cannot end the lane under a call.
-  static constexpr auto kOpen = [](const HeldLane& self) {
-    if (!self.value) Raise(absl::FailedPreconditionError("the lane has been closed"));
-    return HeldLane(*self.value);
-  };
   nb::class_<HeldLane>(module, "Lane")
       .def("logits",
            [](const HeldLane& self, const HeldPlan& plan, int64_t rows) {
-             return FromTensor(OrRaise(kOpen(self).value->Logits(*plan.value, rows)));
+             return FromTensor(OrRaise(StillOpen(self).value->Logits(*plan.value, rows)));
            })
       .def(
           "submit",
           [](const HeldLane& self, const HeldPlan& plan, const nb::dict& values, uintptr_t stream) {
             const Route op = ToRoute(values);
-            const HeldLane lane = kOpen(self);
+            const HeldLane lane = StillOpen(self);
             Raise(
                 WithoutGil([&] { return lane.value->Submit(*plan.value, op, ToStream(stream)); }));
           })
+      .def("expect",
+           [](const HeldLane& self, const HeldPlan& plan, const std::vector<int64_t>& rows,
+              uintptr_t stream) {
+             const HeldLane lane = StillOpen(self);
+             Raise(WithoutGil([&] { return lane.value->Expect(*plan.value, rows, ToStream(stream)); }));
+           })
+      .def("ticket",
+           [](const HeldLane& self, int64_t source) {
+             return OrRaise(StillOpen(self).value->Ticket(source));
+           })
       .def("wait",
            [](const HeldLane& self, uintptr_t stream, bool wants_outputs) {
-             const HeldLane lane = kOpen(self);
+             const HeldLane lane = StillOpen(self);
              kernels::Operator op = Route{
                  .out = OrRaise(WithoutGil([&] { return lane.value->Wait(ToStream(stream)); }))};
              nb::dict outputs;
@@ -146,19 +158,41 @@ void BindLane(nb::module_& module) {
            })
       .def("stats",
            [](const HeldLane& self) {
-             const LaneStats stats = kOpen(self).value->stats();
-             return nb::make_tuple(stats.served, stats.fallbacks, stats.refused,
-                                   stats.server_device.ToString(), stats.why_cpu);
+             const HeldLane lane = StillOpen(self);
+             const LaneStats stats = WithoutGil([&] { return lane.value->stats(); });
+             return nb::make_tuple(stats.served, stats.resident, stats.fallbacks, stats.refused,
+                                   stats.server_device, stats.why_cpu, stats.missing_sources,
+                                   stats.missed_steps);
            })
       .def("close", &HeldLane::Drop);
   module.def("open_lane", [](const HeldRouter& router, const std::vector<const HeldPlan*>& held,
-                             int64_t max_tokens, int gpu, double timeout_ms, bool local) {
+                             int64_t max_tokens, int gpu, double timeout_ms, bool local, int64_t sources, bool pinned) {
     std::vector<Plan<Route>> plans;
     plans.reserve(held.size());
     for (const HeldPlan* plan : held) plans.push_back(*plan->value);
     const LaneOptions options = {max_tokens, Device{gpu}, absl::Milliseconds(timeout_ms),
-                                 local ? OnTimeout::kLocal : OnTimeout::kInvalid};
+                                 local ? OnTimeout::kLocal : OnTimeout::kInvalid, sources, pinned};
     return HeldLane(OrRaise(WithoutGil([&] { return Lane::Open(*router.value, plans, options); })));
+  });
+}
+
+void BindSource(nb::module_& module) {
+  using HeldSource = Held<LaneSource>;
+  nb::class_<HeldSource>(module, "Source")
+      .def("submit",
+           [](const HeldSource& self, const nb::dict& values, uintptr_t stream) {
+             const Route op = ToRoute(values);
+             const HeldSource source = StillOpen(self);
+             Raise(WithoutGil([&] { return source.value->Submit(op, ToStream(stream)); }));
+           })
+      .def("stats",
+           [](const HeldSource& self) {
+             const SourceStats stats = StillOpen(self).value->stats();
+             return nb::make_tuple(stats.late, stats.overflowed);
+           })
+      .def("close", &HeldSource::Drop);
+  module.def("join", [](const HeldRouter& router, const std::string& ticket) {
+    return HeldSource(OrRaise(WithoutGil([&] { return LaneSource::Join(*router.value, ticket); })));
   });
 }
 
@@ -166,9 +200,9 @@ void BindServer(nb::module_& module) {
   using HeldServer = Held<OwnServer>;
   nb::class_<HeldServer>(module, "Server").def("close", &HeldServer::Drop);
   module.def("serve",
-             [](const std::vector<std::string>& listen, const std::vector<std::string>& devices) {
+             [](const std::vector<std::string>& listen, const std::vector<std::string>& devices, bool resident) {
                std::unique_ptr<Server> server =
-                   OrRaise(WithoutGil([&] { return Server::Start({listen, devices}); }));
+                   OrRaise(WithoutGil([&] { return Server::Start({listen, devices, resident}); }));
                const std::vector<std::string> addresses = server->addresses();
                return nb::make_tuple(HeldServer(OwnServer(std::move(server))), addresses);
              });
@@ -181,6 +215,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
   BindRouter(module);
   BindLane(module);
+  BindSource(module);
   BindServer(module);
   module.def(
       "read_config",

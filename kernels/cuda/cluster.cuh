@@ -12,6 +12,18 @@ namespace moeroute::kernels {
 __device__ __forceinline__ void SyncCluster() {
 #if __CUDA_ARCH__ >= 900
   cooperative_groups::cluster_group::sync();
+#else
+  __syncthreads();
+#endif
+}
+
+// The same place in another block's shared memory. That block must have started, and not ended.
+template <class T>
+__device__ __forceinline__ T* SharedOf(int block, T* own) {
+#if __CUDA_ARCH__ >= 900
+  return cooperative_groups::cluster_group::map_shared_rank(own, block);
+#else
+  return own;
 #endif
 }
 
@@ -35,11 +47,19 @@ class AllGather {
 #endif
   }
 
-  // Once. This block's part is from `first` to `end`. It must have a warp for each block.
-  __device__ __forceinline__ void Run(int32_t* values, int size, int first, int end) const {
+  // Once, before Run() and any other barrier of the cluster.
+  __device__ __forceinline__ void AwaitOtherBlocks() const {
+#if __CUDA_ARCH__ >= 900
+    if (gridDim.x > 1) asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+#endif
+  }
+
+  // This block's part is from `first` to `end`. It must have a warp for each block. `earlier_runs`
+  // have each been followed by SyncCluster().
+  __device__ __forceinline__ void Run(int32_t* values, int size, int first, int end,
+                                      uint32_t earlier_runs) const {
 #if __CUDA_ARCH__ >= 900
     if (gridDim.x == 1) return;
-    asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
     __syncthreads();
     const uint32_t block = threadIdx.x / kWarpSize;
     if (block < gridDim.x && block != blockIdx.x) {
@@ -59,8 +79,8 @@ class AllGather {
     }
     // A barrier among blocks that run together: it waits for nothing outside this kernel.
     asm volatile(
-        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], 0; @!done "
-        "bra again; }" ::"r"(arrivals_)
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done "
+        "bra again; }" ::"r"(arrivals_), "r"(earlier_runs % 2)
         : "memory");
 #endif
   }

@@ -71,6 +71,12 @@ __device__ __forceinline__ char* SharedMemory(int offset = 0) {
   return static_cast<char*>(__cvta_shared_to_generic(__shfl_sync(kAllLanes, address, 0)));
 }
 
+__device__ __forceinline__ uint64_t Nanoseconds() {
+  uint64_t now = 0;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
 __device__ __forceinline__ int Lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
 // Read from one lane, so that the compiler knows it to be the same throughout the warp.
 __device__ __forceinline__ int Warp() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }

@@ -131,6 +131,7 @@ absl::Status Plan::Repeat(const Route& call, LoweredCall& lowered, Stream stream
     ASSIGN_OR_RETURN(const Device device, Prepare(bound, {}));
     ASSIGN_OR_RETURN(lowered.backend, Backend::For(device));
     ASSIGN_OR_RETURN(lowered.pipeline, lowered.backend->PipelineOf(bound));
+    if (lowered.pipeline.select) lowered.pipeline.select->row_numbers = lowered.row_numbers;
     lowered.version = version_;
   }
   lowered.pipeline.RunOnlyIf(only_if);

@@ -12,6 +12,7 @@ namespace moeroute::kernels {
 
 // What Plan::Repeat() keeps of one call.
 struct LoweredCall {
+  const int32_t* row_numbers = nullptr;  // Its user's, as in SelectArgs.
   uint64_t version = 0;
   Backend* backend = nullptr;
   Pipeline pipeline;

@@ -3,17 +3,22 @@ load("//bazel:rules.bzl", "cuda_library")
 
 package(default_visibility = ["//kernels:__subpackages__"])
 
-cuda_library(
-    name = "fused_cuda",
-    srcs = ["fused_cuda.cu"],
-    hdrs = [
-        "fused_cuda.h",
-        "tuning.h",
-    ],
+cc_library(
+    name = "fused",
+    hdrs = ["tuning.h"],
+    textual_hdrs = ["fused.cuh"],
+    visibility = ["//:product"],
     deps = [
         "//kernels/group:block_group",
         "//kernels/select:warp_select",
     ],
+)
+
+cuda_library(
+    name = "fused_cuda",
+    srcs = ["fused_cuda.cu"],
+    hdrs = ["fused_cuda.h"],
+    deps = [":fused"],
 )
 
 cc_library(

@@ -29,6 +29,8 @@ struct SelectArgs {
   const uint8_t* is_padding = nullptr;
   const int32_t* live_rows = nullptr;
   const int32_t* only_if = nullptr;  // CUDA: if given, nothing is done unless it is not 0.
+  // Optional, for a batch that joins several: each row's number in its own, or -1 if it is dead.
+  const volatile int32_t* row_numbers = nullptr;
 
   ScoringFunc scoring = ScoringFunc::kSigmoid;
   DType rounding = DType::kFloat32;  // Of scores, biases, keys and group scores.
@@ -151,7 +153,8 @@ class RowWriter {
       : args_(args),
         id_copy_(id_copy),
         row_(row),
-        live_(live),
+        number_(args.row_numbers != nullptr ? Clamp(args.row_numbers[row], -1, row) : row),
+        live_(live && (args.row_numbers == nullptr || number_ >= 0)),
         padding_(args.is_padding != nullptr ? args.is_padding[row] : 0) {}
 
   MOEROUTE_SHARED int32_t row() const { return row_; }
@@ -159,7 +162,7 @@ class RowWriter {
   MOEROUTE_SHARED bool masked() const { return !live_ || padding_ != 0; }
 
   MOEROUTE_SHARED void Routed(int32_t slot, int32_t id, float weight) const {
-    Write(slot, masked() ? -1 : PlacedExpert(args_, row_, id), weight);
+    Write(slot, masked() ? -1 : PlacedExpert(args_, number_, id), weight);
     if (args_.token_expert_indices != nullptr) {
       args_.token_expert_indices[row_ * args_.topk + slot] = slot * args_.rows + row_;
     }
@@ -176,7 +179,7 @@ class RowWriter {
     if (!live_) {
       Routed(slot, -1, 0.0F);
     } else if (args_.source == Source::kBalanced) {
-      Routed(slot, BalancedExpert(args_, route), UniformWeight(args_));
+      Routed(slot, BalancedExpert(args_, number_ * args_.topk + slot), UniformWeight(args_));
     } else {
       Routed(slot, args_.table.Below(args_.experts, route),
              args_.given_weights != nullptr ? args_.given_weights[route] : 0.0F);
@@ -194,6 +197,7 @@ class RowWriter {
   const SelectArgs& args_;
   int32_t* id_copy_;
   int32_t row_;
+  int32_t number_;
   bool live_;
   uint8_t padding_;
 };

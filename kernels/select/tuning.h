@@ -74,6 +74,7 @@ MOEROUTE_SHARED void ForAssumptions(SelectTuning tuning, Args& args, Layout& lay
   fix(args.grouped, grouped);
   fix(args.on_logits, tuning.ranking == SelectTuning::kOnLogits);
   fix(args.only_if, nullptr);
+  fix(args.row_numbers, nullptr);
   fix(args.rounding, DType::kFloat32);
   fix(args.bias.dtype, DType::kFloat32);
   fix(layout.log2_lanes_per_group, grouped ? 2 : 5);

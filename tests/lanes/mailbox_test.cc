@@ -80,7 +80,7 @@ TEST_F(Mailbox, NonsenseGetsAnErrorAndDisturbsNoOtherLane) {
 TEST_F(Mailbox, APausedLaneIsAnsweredButNotRouted) {
   ASSERT_OK(Open());
   header().paused.Store({0, 1});
-  EXPECT_EQ(Ask(std::bit_cast<uint32_t>(proto::Step{0, 1})), Verdict::kPaused);
+  EXPECT_EQ(Ask(std::bit_cast<uint32_t>(proto::Step{0, 1})), Verdict::kDeclined);
 }
 
 TEST_F(Mailbox, IsUnmappedOnceItsSessionEnds) {

@@ -1,7 +1,7 @@
 """Mixture-of-Experts routing, in this process or in a server."""
 
 from ._config import RouterConfig
-from ._lane import Lane, LaneStats
+from ._lane import Lane, LaneStats, Source, SourceStats
 from ._plan import Plan
 from ._results import Routes
 from ._router import Router, connect, local
@@ -15,6 +15,8 @@ __all__ = [
     "RouterConfig",
     "Routes",
     "Server",
+    "Source",
+    "SourceStats",
     "connect",
     "local",
     "serve",

@@ -7,7 +7,7 @@ from . import _native
 from ._arrays import Array, dtype_name
 from ._call import Call, Out
 from ._config import RouterConfig, config_fields
-from ._lane import Lane, open_lane
+from ._lane import Lane, Source, open_lane
 from ._plan import Plan
 from ._results import Alignment, DispatchLayout, DispatchPlan, FlatTopk, MappedExperts, Routes, Topk
 from ._stages import RouteOptions, Stages, route_call
@@ -310,13 +310,21 @@ class Router:
         device: Any = "cpu",
         timeout_ms: float = 5.0,
         on_timeout: str = "local",
+        sources: int = 0,
+        pinned: bool = False,
     ) -> Lane:
         """Opens a way to run `plans` in the server without an RPC. See docs/lanes.md.
 
         A step that the server does not answer in time is computed here or, if `on_timeout` is
-        "invalid", gets ids -1.
+        "invalid", gets ids -1. With `sources` it is a merged lane, and `max_tokens` is each one's.
         """
-        return open_lane(self._native, plans, max_tokens, device, timeout_ms, on_timeout)
+        return open_lane(self._native, plans, max_tokens, device, timeout_ms, on_timeout, sources, pinned)
+
+    def join(self, ticket: str) -> Source:
+        """Becomes the source of a merged lane that `ticket` is for."""
+        if not isinstance(ticket, str):
+            raise ValueError(f"ticket must be a string, got {type(ticket).__name__}")
+        return Source(_native.join(self._native, ticket))
 
 
 def local() -> Router:

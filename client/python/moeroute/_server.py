@@ -34,10 +34,11 @@ def _as_list(name: str, value: str | Sequence[str] | None) -> list[str]:
 
 
 def serve(
-    listen: str | Sequence[str] | None = None, *, devices: str | Sequence[str] | None = None
+    listen: str | Sequence[str] | None = None, *, devices: str | Sequence[str] | None = None, resident: bool = False
 ) -> Server:
     """Starts a server on each "unix:PATH" or "HOST:PORT", or else on the default socket.
 
     `devices` are "cuda:N", a GPU's UUID, "cpu" or "cpu:N"; by default every GPU, else the CPU.
+    With `resident`, a kernel that stays on each GPU serves its lanes; see docs/lanes.md.
     """
-    return Server(*_native.serve(_as_list("listen", listen), _as_list("devices", devices)))
+    return Server(*_native.serve(_as_list("listen", listen), _as_list("devices", devices), bool(resident)))

@@ -1,4 +1,4 @@
-#include "server/lane_poller.h"
+#include "server/lane/poller.h"
 
 #include <algorithm>
 
@@ -15,7 +15,7 @@ constexpr int kRoundsBetweenYields = 256;
 
 }  // namespace
 
-LanePoller::LanePoller() : thread_([this](const std::stop_token& stop) { Work(stop); }) {}
+LanePoller::LanePoller(std::unique_ptr<Resident> resident) : resident_(std::move(resident)), thread_([this](const std::stop_token& stop) { Work(stop); }) {}
 
 std::shared_ptr<ServedLane> LanePoller::Serve(std::shared_ptr<ServedLane> lane) {
   const auto change = [this](const auto& how) {
@@ -27,6 +27,22 @@ std::shared_ptr<ServedLane> LanePoller::Serve(std::shared_ptr<ServedLane> lane) 
   change([&] { lanes_.push_back(lane); });
   return {lane.get(),
           [this, change, lane](ServedLane*) { change([&] { std::erase(lanes_, lane); }); }};
+}
+
+size_t LanePoller::size() {
+  const std::lock_guard lock(mutex_);
+  return lanes_.size();
+}
+
+bool LanePoller::PollEach(const Resident::Lanes& lanes) {
+  bool traffic = false;
+  for (const std::shared_ptr<ServedLane>& lane : lanes) {
+    const ServedLane::News news = lane->Poll();
+    traffic |= news.request || news.served;
+    if (resident_ != nullptr) resident_->Note(*lane, news);
+  }
+  if (resident_ != nullptr) resident_->Tend(lanes);
+  return traffic;
 }
 
 void LanePoller::Work(const std::stop_token& stop) {
@@ -43,11 +59,11 @@ void LanePoller::Work(const std::stop_token& stop) {
     const bool spinning = !lanes.empty() && Clock::now() - last_traffic < kSpinTime;
     bool traffic = false;
     for (int round = 0; round < (spinning ? kRoundsBetweenYields : 1); ++round) {
-      for (const auto& lane : lanes) traffic |= lane->Poll();
+      traffic |= PollEach(lanes);
       __builtin_ia32_pause();
     }
     if (traffic) last_traffic = Clock::now();
-    if (traffic || spinning) {
+    if (traffic || spinning || (resident_ != nullptr && resident_->running())) {
       std::this_thread::yield();  // A client may be waiting for this core.
     } else {
       std::unique_lock lock(mutex_);

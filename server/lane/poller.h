@@ -7,23 +7,28 @@
 #include <thread>
 #include <vector>
 
-#include "server/served_lane.h"
+#include "server/lane/resident.h"
 
 namespace moeroute::server {
 
-// Serves every lane in turn, on one thread. It spins while traffic is recent. A graph's replay
+// Serves a device's lanes in turn, on one thread. It spins while traffic is recent. A graph's replay
 // cannot wake it, so otherwise it naps for at most a quarter of the shortest time-out; without
 // lanes it sleeps.
 class LanePoller {
  public:
-  LanePoller();
+  // `resident` may be null.
+  explicit LanePoller(std::unique_ptr<Resident> resident);
 
   // Serves `lane` for as long as the result is held. Must outlive that.
   std::shared_ptr<ServedLane> Serve(std::shared_ptr<ServedLane> lane);
+  size_t size();
 
  private:
   void Work(const std::stop_token& stop);
+  // Says whether a request has come.
+  bool PollEach(const Resident::Lanes& lanes);
 
+  std::unique_ptr<Resident> resident_;
   std::mutex mutex_;
   std::condition_variable_any wake_;
   std::vector<std::shared_ptr<ServedLane>> lanes_;

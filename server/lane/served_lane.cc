@@ -1,0 +1,183 @@
+#include "server/lane/served_lane.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "kernels/cuda/runtime.h"
+#include "kernels/engine/tensor_memory.h"
+#include "kernels/route/tuning.h"
+#include "memory/pinned.h"
+#include "server/lane/step_kernels.h"
+
+namespace moeroute::server {
+namespace {
+
+using proto::Verdict;
+
+constexpr int64_t kMostJobs = 2048;  // A lane's.
+
+}  // namespace
+
+ServedLane::ServedLane(Details details) : details_(std::move(details)) {
+  if (details_.executor == nullptr) return;
+  device_ = details_.executor->device;
+  queue_ = {details_.executor->gpu, details_.executor->stream.get()};
+}
+
+ServedLane::~ServedLane() {
+  if (device_.is_cuda())
+    kernels::Synchronize(device_, details_.executor->Borrow().get()).IgnoreError();
+}
+
+absl::StatusOr<std::shared_ptr<ServedLane>> ServedLane::Open(Details details) {
+  std::shared_ptr<ServedLane> lane(new ServedLane(std::move(details)));
+  const auto turn = lane->device_.is_cuda() ? lane->details_.executor->Borrow() : nullptr;
+  RETURN_IF_ERROR(lane->Attach());
+  return lane;
+}
+
+absl::Status ServedLane::Attach() {
+  proto::LaneLayout& layout = details_.layout;
+  const memory::Region& data = details_.data->region;
+  if (details_.mailbox->region.device.is_cuda())
+    return Invalid("mailbox_buffer_id must name host memory, got a GPU's");
+  if (data.device.is_cuda() && data.device != device_) {
+    return Invalid("device_uuid must name the GPU that reaches the data buffer (%s), got %s",
+                   data.device.ToString(), device_.ToString());
+  }
+  RETURN_IF_ERROR(details_.mailbox->region.Slice("the mailbox", 0, sizeof(mailbox())).status());
+  const uint32_t version = static_cast<const volatile uint32_t&>(mailbox().version);
+  if (version != proto::kMailboxVersion) {
+    return Invalid("the mailbox must have version %d, got %d; use a client of the server's release",
+                   proto::kMailboxVersion, version);
+  }
+  RETURN_IF_ERROR(data.Slice("the lane's data", 0, layout.bytes()).status());
+
+  for (const auto& plan : layout.plans()) RETURN_IF_ERROR(plan->LoadOnto(device_));
+  ASSIGN_OR_RETURN(pinned_.emplace_back(), memory::SeenFrom(device_, data));
+  char* const start = pinned_.back().as<char>();
+  header_ = reinterpret_cast<proto::DataHeader*>(start);
+  layout.Place(start + proto::LaneLayout::kInputsOffset, start + layout.outputs_offset(), device_);
+  for (const memory::Region& ring : details_.rings) {
+    ASSIGN_OR_RETURN(pinned_.emplace_back(), memory::SeenFrom(device_, ring));
+    host_rings_.push_back(ring.as<proto::Ring>());
+    device_rings_.push_back(pinned_.back().as<proto::Ring>());
+  }
+  if (data.device.is_cuda() && details_.executor->resident && !details_.data->on_peer &&
+      layout.sources() == 0) {
+    RETURN_IF_ERROR(MakeSeat());
+  }
+
+  // An earlier server may have answered the last request, and the client may be reading that slot.
+  ASSIGN_OR_RETURN(const Tensor answer,
+                   kernels::Clone(Tensor::Vector(DType::kInt64, 1, &header_->answer, device_),
+                                  Device::Cpu(), queue_.stream));
+  seen_ = answered_ = *answer.as<uint64_t>() >> 32;
+  return absl::OkStatus();
+}
+
+template <class Launch>
+absl::Status ServedLane::Queue(Launch launch) const {
+  return kernels::OnDevice(device_,
+                           [&] { return kernels::CudaStatus(launch(), "serving a lane"); });
+}
+
+absl::Status ServedLane::MakeSeat() {
+  const int64_t plans = std::ssize(details_.layout.plans());
+  const int64_t rows = std::min<int64_t>(details_.layout.max_tokens(), kernels::kMaxFusedRows);
+  const int64_t places = std::min(plans * (rows + 1), kMostJobs);
+  ASSIGN_OR_RETURN(jobs_,
+                   kernels::Allocate(Tensor::Matrix(DType::kUint8, places, JobBytes()), device_));
+  ASSIGN_OR_RETURN(pinned_.emplace_back(), memory::SeenFrom(device_, details_.mailbox->region));
+  seat_ = {header_, &pinned_.back().as<proto::Mailbox>()->paused, jobs_.as<char>(),
+           static_cast<uint32_t>(places), static_cast<uint32_t>(plans)};
+  return Queue([&] { return cudaMemsetAsync(jobs_.data, 0, jobs_.size(), queue_.stream); });
+}
+
+absl::StatusOr<std::optional<Verdict>> ServedLane::Run(proto::Step step) {
+  if (mailbox().paused.Load().content != 0) return Verdict::kDeclined;
+  if (!host_rings_.empty()) return RunMerged(step.plan);
+  ASSIGN_OR_RETURN(const proto::Frame* const frame, details_.layout.FrameOf(step));
+  RETURN_IF_ERROR(frame->Run(queue_.stream));
+  return Verdict::kRouted;
+}
+
+absl::StatusOr<std::optional<Verdict>> ServedLane::RunMerged(uint32_t plan) {
+  proto::LaneLayout& layout = details_.layout;
+  const uint32_t number = static_cast<const volatile uint32_t&>(mailbox().merge.step);
+  std::array<int64_t, proto::kMaxSources> copied = {};
+  const std::span counts(copied.data(), layout.sources());
+  std::copy_n(static_cast<const volatile int32_t*>(mailbox().merge.counts.data()), counts.size(),
+              counts.begin());
+  ASSIGN_OR_RETURN(const proto::Step step, layout.MergedStep(plan, counts));
+  ASSIGN_OR_RETURN(const proto::Frame* const frame, layout.FrameOf(step));
+
+  const proto::Gathering on_host = layout.GatheringOf(*frame, host_rings_, counts);
+  const proto::Attendance attendance = on_host.Attend(number);
+  if (attendance.wrong != 0 || host_rings_[0]->Ahead(number) < 0) return Verdict::kDeclined;
+  if (attendance.absent != 0) return std::nullopt;
+  if (device_.is_cuda()) {
+    RETURN_IF_ERROR(Queue([&] {
+      return LaunchGather(layout.GatheringOf(*frame, device_rings_, counts), number, queue_);
+    }));
+  } else {
+    on_host.TakeAll(number, 0);
+  }
+  RETURN_IF_ERROR(frame->Run(queue_.stream));
+  return Verdict::kRouted;
+}
+
+bool ServedLane::Serve(proto::Word::Value request) {
+  const auto verdict = Run(std::bit_cast<proto::Step>(request.content));
+  if (verdict.ok() && !*verdict) return false;
+  answered_ = request.sequence;
+  const proto::Word::Value answer = {
+      answered_, static_cast<uint32_t>(verdict.ok() ? **verdict : Verdict::kRefused)};
+  absl::Status status = verdict.status();
+  if (device_.is_cuda()) {
+    status.Update(Queue([&] { return LaunchAnswer(&header_->answer, answer, queue_); }));
+  } else {
+    header_->answer.Store(answer);
+  }
+  if (!status.ok() && !std::exchange(warned_, true))
+    spdlog::warn("a lane's request failed: {}", status.message());
+  return true;
+}
+
+ServedLane::News ServedLane::Poll() {
+  const proto::Word::Value request = mailbox().request.Load();
+  // A resident kernel may have answered a request that the mailbox does not show yet.
+  const bool open = !lent_ && answered_ - request.sequence > 1;
+  return {request.sequence != std::exchange(seen_, request.sequence), open && Serve(request)};
+}
+
+Seat ServedLane::Lend() {
+  lent_ = true;
+  seat_->answered = answered_;
+  return *seat_;
+}
+
+void ServedLane::TakeBack(const Seat& seat) {
+  lent_ = false;
+  answered_ = seat.answered;
+  if (!seat.has_unserved) return;
+  Serve({answered_ + 1, seat.unserved});
+  StoreJob(seat.unserved).IgnoreError();  // Such a step is served here again.
+}
+
+absl::Status ServedLane::StoreJob(uint32_t content) {
+  ASSIGN_OR_RETURN(const proto::Frame* const frame,
+                   details_.layout.FrameOf(std::bit_cast<proto::Step>(content)));
+  // A plan's constants keep their addresses on a GPU, so the job outlasts its updates.
+  const kernels::Pipeline& pipeline = frame->lowered.pipeline;
+  if (!pipeline.select) return absl::OkStatus();
+  const std::vector<char> job = MakeJob(content, *pipeline.select, pipeline.groups, queue_.gpu);
+  return Queue([&] {
+    return cudaMemcpyAsync(seat_->jobs + seat_->PlaceOf(content) * JobBytes(), job.data(),
+                           job.size(), cudaMemcpyHostToDevice, queue_.stream);
+  });
+}
+
+}  // namespace moeroute::server

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <absl/time/time.h>
+
+#include "proto/lane_layout.h"
+#include "server/executor.h"
+#include "server/lane/resident_kernel.h"
+#include "server/session.h"
+
+namespace moeroute::server {
+
+// The server's side of a lane. For one thread at a time.
+class ServedLane {
+ public:
+  struct Details {
+    proto::LaneLayout layout;
+    absl::Duration timeout;
+    const Executor* executor = nullptr;  // Null for the CPU.
+    std::shared_ptr<Buffer> mailbox;
+    std::shared_ptr<Buffer> data;
+    std::vector<memory::Region> rings;
+    std::vector<std::shared_ptr<void>> offers;  // Of the rings' tickets.
+  };
+
+  static absl::StatusOr<std::shared_ptr<ServedLane>> Open(Details details);
+  ServedLane(const ServedLane&) = delete;
+  // Waits for its work on the GPU.
+  ~ServedLane();
+
+  struct News {
+    bool request = false;  // One has come since the last poll.
+    bool served = false;   // On a GPU, that means queued.
+  };
+  // Serves the open request, if there is one and it is ready and the lane is not lent.
+  News Poll();
+
+  // A lane on a GPU's own memory can be lent to a resident kernel, unless it is merged.
+  bool lendable() const { return seat_.has_value(); }
+  Seat Lend();
+  // Serves the request that the kernel could not, and stores that step's job.
+  void TakeBack(const Seat& seat);
+
+  // How long its client waits.
+  absl::Duration timeout() const { return details_.timeout; }
+
+ private:
+  explicit ServedLane(Details details);
+
+  absl::Status Attach();
+  absl::Status MakeSeat();
+  // False if the request is not ready.
+  bool Serve(proto::Word::Value request);
+  // Nothing while a source is awaited.
+  absl::StatusOr<std::optional<proto::Verdict>> Run(proto::Step step);
+  absl::StatusOr<std::optional<proto::Verdict>> RunMerged(uint32_t plan);
+  absl::Status StoreJob(uint32_t content);
+  template <class Launch>
+  absl::Status Queue(Launch launch) const;
+  const proto::Mailbox& mailbox() const { return *details_.mailbox->region.as<proto::Mailbox>(); }
+
+  Details details_;
+  Device device_;
+  kernels::Queue queue_;
+  std::vector<memory::Region> pinned_;
+  proto::DataHeader* header_ = nullptr;  // The device's address, as are those of device_rings_.
+  std::vector<proto::Ring*> host_rings_;
+  std::vector<proto::Ring*> device_rings_;
+  Tensor jobs_;
+  std::optional<Seat> seat_;
+  bool lent_ = false;
+  uint32_t seen_ = 0;
+  uint32_t answered_ = 0;
+  bool warned_ = false;
+};
+
+}  // namespace moeroute::server
