@@ -1,6 +1,9 @@
 #include <absl/strings/str_cat.h>
 #include <absl/time/clock.h>
 
+#include <barrier>
+#include <thread>
+
 #include "bench/gpu_timer.h"
 #include "bench/report.h"
 #include "client/lane.h"
@@ -13,63 +16,211 @@ namespace moeroute::bench {
 namespace {
 
 using test::OrDie;
+using Samples = std::vector<double>;
 
 constexpr int kSamples = 2000;
-constexpr int kStepsAGraph = 10;
+constexpr int kStepsASample = 10;
+constexpr Device kGpu = Device::Cuda(0);
 
-// Microseconds a step. On a GPU each sample is the mean of one graph's steps.
-std::vector<double> Sample(Device device, Stream stream, const std::function<void()>& step) {
-  if (device.is_cuda()) {
-    const test::Graph graph(stream, [&] {
-      for (int i = 0; i < kStepsAGraph; ++i) step();
-    });
-    return TimeReplays(graph, stream, kStepsAGraph, kSamples);
-  }
-  std::vector<double> samples(size_t{kStepsAGraph} * kSamples);
-  for (double& sample : samples) {
-    const absl::Time start = absl::Now();
-    step();
-    sample = absl::ToDoubleMicroseconds(absl::Now() - start);
-  }
-  return samples;
+struct Placement {
+  std::string title;
+  Device client;
+  std::string devices;  // The server's.
+  bool embedded = false;
+  bool resident = false;
+  bool pinned = false;
+};
+
+std::vector<double> Quantiles(const Samples& samples) {
+  return {Quantile(samples, 0.5), Quantile(samples, 0.99), Quantile(samples, 0.999)};
 }
 
-void TimeLane(Report& report, const std::string& title, const std::string& address, Device device) {
-  const Router router = OrDie(Router::Connect(address));
-  const auto owned_stream = OrDie(kernels::NewStream(device));
-  Stream stream = owned_stream.get();
-  test::Random random(5);
-  Route op = test::RouteFor(test::Models()[0], 0, DType::kBfloat16, random);
-  op.block_size = 64;
-  const Plan<Route> local = OrDie(Router::Local().MakePlan(op));
-  const Plan<Route> plan = OrDie(router.MakePlan(op));
-  const Lane lane = OrDie(Lane::Open(router, {plan}, {128, device, absl::Seconds(1)}));
-  report.Table(absl::StrCat("Lane: ", title, ", served on ", lane.stats().server_device.ToString()),
-               "Microseconds a step", {"p50", "p99", "p99.9"});
-  for (const int64_t tokens : {1, 16, 128}) {
-    const Route ordinary = {.logits =
-                                OrDie(kernels::Clone(NormalLogits(tokens, 256), device, stream))};
-    const Route in_place = {.logits = OrDie(lane.Logits(plan, tokens))};
-    Route call = ordinary;
-    call.out = OrDie(local.Run(call, {.stream = stream}));
-    Route::Outputs outputs = call.out;
-    const auto add = [&](const char* name,
-                         const std::function<absl::StatusOr<Route::Outputs>()>& step) {
-      const std::vector<double> samples = Sample(device, stream, [&] { outputs = OrDie(step()); });
-      CHECK_EQ(test::FirstDifference(Route{.out = outputs}, Route{.out = call.out}), "");
-      report.Row(absl::StrCat(tokens, " tokens, ", name),
-                 {Quantile(samples, 0.5), Quantile(samples, 0.99), Quantile(samples, 0.999)});
+// DeepSeek-V3's route on one stream, locally or through a lane.
+class Client {
+ public:
+  enum class Way : uint8_t { kLocal, kStaged, kInPlace };
+
+  Client(const Placement& placement, const std::string& address)
+      : device_(placement.client),
+        stream_(OrDie(kernels::NewStream(device_))),
+        router_(OrDie(Router::Connect(address))),
+        local_(OrDie(Router::Local().MakePlan(Prototype()))),
+        plan_(OrDie(router_.MakePlan(Prototype()))),
+        lane_(OrDie(Lane::Open(router_, {plan_},
+                               {.max_tokens = 128, .device = device_, .timeout = absl::Seconds(1), .pinned = placement.pinned}))) {}
+  Client(const Client&) = delete;
+  ~Client() { CHECK_EQ(lane_.stats().fallbacks, 0U); }
+
+  void Prepare(int64_t tokens, Way way) {
+    Stream stream = stream_.get();
+    Route call = {.logits = OrDie(kernels::Clone(NormalLogits(tokens, 256), device_, stream))};
+    expected_ = OrDie(local_.Run(call, {.stream = stream}));
+    if (way == Way::kLocal) call.out = OrDie(local_.Run(call, {.stream = stream}));
+    if (way == Way::kInPlace) {
+      const Tensor own = OrDie(lane_.Logits(plan_, tokens));
+      CHECK_OK(kernels::Copy(call.logits, own, stream));
+      call.logits = own;
+    }
+    step_ = [this, call, way, stream] {
+      outputs_ = OrDie(way == Way::kLocal ? local_.Run(call, {.stream = stream})
+                                          : lane_.Run(plan_, call, stream));
     };
-    add("local", [&] { return local.Run(call, {.stream = stream}); });
-    add("lane", [&] { return lane.Run(plan, ordinary, stream); });
-    // The steps above have left the logits there.
-    add("lane, logits in place", [&] { return lane.Run(plan, in_place, stream); });
+    if (!device_.is_cuda()) return;
+    graph_.emplace(stream, [this] {
+      for (int i = 0; i < kStepsASample; ++i) step_();
+    });
   }
-  CHECK_EQ(lane.stats().fallbacks, 0U);
+
+  // Microseconds a step. On a GPU each sample is the mean of one graph's steps.
+  Samples Time() {
+    Samples samples(graph_ ? 0 : size_t{kStepsASample} * kSamples);
+    if (graph_) samples = TimeReplays(*graph_, stream_.get(), kStepsASample, kSamples);
+    for (size_t i = 0; !graph_ && i < samples.size(); ++i) {
+      const absl::Time start = absl::Now();
+      step_();
+      samples[i] = absl::ToDoubleMicroseconds(absl::Now() - start);
+    }
+    return samples;
+  }
+
+  void Check() const {
+    CHECK_EQ(test::FirstDifference(Route{.out = outputs_}, Route{.out = expected_}), "");
+  }
+
+  // Keeps its stream at work.
+  std::jthread Busy() {
+    return std::jthread([this](const std::stop_token& stop) {
+      while (!stop.stop_requested()) {
+        for (int i = 0; i < 20; ++i) graph_->Launch();
+        CHECK_OK(kernels::Synchronize(device_, stream_.get()));
+      }
+    });
+  }
+
+  const Lane& lane() const { return lane_; }
+
+ private:
+  static Route Prototype() {
+    test::Random random(5);
+    Route op = test::RouteFor(test::Models()[0], 0, DType::kBfloat16, random);
+    op.block_size = 64;
+    return op;
+  }
+
+  Device device_;
+  std::shared_ptr<CUstream_st> stream_;
+  Router router_;
+  Plan<Route> local_;
+  Plan<Route> plan_;
+  Lane lane_;
+  Route::Outputs expected_;
+  Route::Outputs outputs_;
+  std::function<void()> step_;
+  std::optional<test::Graph> graph_;
+};
+
+void TimeOneLane(Report& report, const Placement& placement, const std::string& address) {
+  Client client(placement, address);
+  Client other(placement, address);
+  other.Prepare(16, Client::Way::kLocal);
+  const bool on_gpu = placement.client.is_cuda();
+  std::vector<std::string> columns = {"p50", "p99", "p99.9"};
+  if (on_gpu) columns.insert(columns.end(), {"busy p50", "busy p99", "busy p99.9"});
+  report.Table(absl::StrCat("Lane: ", placement.title, ", served on ", client.lane().stats().server_device),
+               "Microseconds a step", columns);
+  for (const int64_t tokens : {1, 16, 128}) {
+    for (const auto& [way, name] : {std::pair(Client::Way::kLocal, "local"),
+                                    {Client::Way::kStaged, "lane"},
+                                    {Client::Way::kInPlace, "lane, logits in place"}}) {
+      client.Prepare(tokens, way);
+      std::vector<double> row = Quantiles(client.Time());
+      if (on_gpu) {
+        const std::jthread busy = other.Busy();
+        std::ranges::copy(Quantiles(client.Time()), std::back_inserter(row));
+      }
+      client.Check();
+      report.Row(absl::StrCat(tokens, " tokens, ", name), row);
+    }
+  }
+}
+
+// Each has a thread and a stream.
+Samples TimeLanesAtOnce(const Placement& placement, const std::string& address, int count) {
+  std::vector<std::unique_ptr<Client>> clients;
+  for (int i = 0; i < count; ++i) {
+    clients.push_back(std::make_unique<Client>(placement, address));
+    clients.back()->Prepare(16, Client::Way::kInPlace);
+  }
+  std::vector<Samples> each(count);
+  std::barrier start(count);
+  std::vector<std::jthread> threads(count);
+  for (int i = 0; i < count; ++i) {
+    threads[i] = std::jthread([&, i] {
+      start.arrive_and_wait();
+      each[i] = clients[i]->Time();
+    });
+  }
+  threads.clear();
+  Samples all;
+  for (int i = 0; i < count; ++i) {
+    clients[i]->Check();
+    all.insert(all.end(), each[i].begin(), each[i].end());
+  }
+  return all;
+}
+
+double FreeGpuMebibytes() {
+  size_t free = 0;
+  size_t total = 0;
+  if (kernels::GpuCount() > 0) test::CheckCuda(cudaMemGetInfo(&free, &total));
+  return static_cast<double>(free) / (1 << 20);
+}
+
+double CpuSeconds(clockid_t clock) {
+  timespec time = {};
+  clock_gettime(clock, &time);
+  return absl::ToDoubleSeconds(absl::DurationFromTimespec(time));
+}
+
+// Returns its row of the summary.
+std::vector<double> TimePlacement(Report& report, const Placement& placement) {
+  const test::TemporaryFolder folder;
+  const std::string address = "unix:" + folder.path() + "/s";
+  const double free_before = FreeGpuMebibytes();
+  std::unique_ptr<Server> embedded;
+  std::optional<test::ServerProcess> process;
+  if (placement.embedded) {
+    embedded = OrDie(Server::Start({{address}, {placement.devices}, placement.resident}));
+  } else {
+    process.emplace(placement.devices, address, std::vector<std::string>(),
+                    std::vector<std::string>(placement.resident ? 1 : 0, "--resident"));
+  }
+  const auto cores_during = [&](const std::function<void()>& body) {
+    const auto used = [&] {
+      return process ? process->CpuSeconds()
+                     : CpuSeconds(CLOCK_PROCESS_CPUTIME_ID) - CpuSeconds(CLOCK_THREAD_CPUTIME_ID);
+    };
+    const double before = used();
+    const absl::Time start = absl::Now();
+    while (absl::Now() - start < absl::Milliseconds(500)) body();
+    return (used() - before) / absl::ToDoubleSeconds(absl::Now() - start);
+  };
+  std::vector<double> row;
+  {
+    Client client(placement, address);
+    client.Prepare(16, Client::Way::kInPlace);
+    row = {cores_during([&] { client.Time(); }), free_before - FreeGpuMebibytes()};
+  }
+  TimeOneLane(report, placement, address);
+  for (const int lanes : {1, 8}) {
+    const Samples samples = TimeLanesAtOnce(placement, address, lanes);
+    row.insert(row.end(), {Quantile(samples, 0.5), Quantile(samples, 0.99)});
+  }
+  return row;
 }
 
 void TimeIdleServer(Report& report) {
-  constexpr int kSeconds = 3;
+  constexpr int kSeconds = 2;
   const test::ServerProcess server("cpu");
   const Router router = OrDie(Router::Connect(server.unix_address));
   const Plan<Route> plan =
@@ -84,16 +235,36 @@ void TimeIdleServer(Report& report) {
   }
 }
 
+// Under MPS, only those that need it.
+std::vector<Placement> Placements() {
+  const std::string cpus = "cpu:0,cpu:1,cpu:2,cpu:3,cpu:4,cpu:5,cpu:6,cpu:7";
+  if (kernels::GpuCount() == 0) return {{"host client", {}, cpus}};
+  if (kernels::ContextName(kGpu) == "mps") {
+    return {{"polled, under MPS", kGpu, "cuda:0"},
+            {.title = "resident, under MPS", .client = kGpu, .devices = "cuda:0", .resident = true}};
+  }
+  std::vector<Placement> placements = {
+      {"host client", {}, cpus},
+      {"GPU client of a CPU server", kGpu, cpus},
+      {"polled, embedded", kGpu, "cuda:0", true},
+      {"resident, embedded", kGpu, "cuda:0", true, true},
+      {"polled, embedded, pinned memory", kGpu, "cuda:0", true, false, true}};
+  if (kernels::GpuCount() < 2) return placements;
+  placements.push_back({"another GPU", kGpu, "cuda:1"});
+  placements.push_back({.title = "another GPU, pinned memory", .client = kGpu, .devices = "cuda:1", .pinned = true});
+  return placements;
+}
+
 }  // namespace
 
 void Lanes(Report& report) {
-  TimeLane(report, "host client", test::ServerProcess("cpu").unix_address, Device::Cpu());
+  std::vector<std::pair<std::string, std::vector<double>>> summary;
+  for (const Placement& placement : Placements())
+    summary.emplace_back(placement.title, TimePlacement(report, placement));
+  report.Table("What a server and one busy lane use, and steps of 16 tokens in 1 and in 8 lanes at once", "",
+               {"cores", "GPU MiB", "1: p50", "1: p99", "8: p50", "8: p99"});
+  for (const auto& [title, row] : summary) report.Row(title, row);
   TimeIdleServer(report);
-  if (kernels::GpuCount() == 0) return;
-  TimeLane(report, "GPU client", test::ServerProcess("cuda:0").unix_address, Device::Cuda(0));
-  const test::TemporaryFolder folder;
-  const auto embedded = OrDie(Server::Start({{"unix:" + folder.path() + "/s"}, {"cuda:0"}}));
-  TimeLane(report, "GPU client, embedded server", embedded->addresses()[0], Device::Cuda(0));
 }
 
 }  // namespace moeroute::bench

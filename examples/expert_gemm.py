@@ -26,12 +26,12 @@ CONFIG = moeroute.RouterConfig(
 
 
 def grouped_layer(hidden: Tensor, experts: Tensor, routes: moeroute.Routes) -> Tensor:
-    """One matrix product a block. Padding is route TOKENS * TOPK, which falls on a spare row."""
+    """One matrix product a block. Padding is the route after the last, and falls on a spare row."""
     blocks = routes.sorted_token_ids[: int(routes.num_tokens_post_pad)].view(-1, BLOCK)
     inputs = torch.nn.functional.pad(hidden, (0, 0, 0, 1))[blocks // TOPK]
-    outputs = hidden.new_empty(TOKENS * TOPK + 1, HIDDEN)
+    outputs = hidden.new_empty(len(hidden) * TOPK + 1, HIDDEN)
     outputs[blocks] = torch.bmm(inputs, experts[routes.experts_ids[: len(blocks)]])
-    return torch.einsum("tkh,tk->th", outputs[:-1].view(TOKENS, TOPK, HIDDEN), routes.weights)
+    return torch.einsum("tkh,tk->th", outputs[:-1].view(-1, TOPK, HIDDEN), routes.weights)
 
 
 def plain_layer(token: Tensor, experts: Tensor, logits: Tensor, bias: Tensor) -> Tensor:

@@ -41,19 +41,22 @@ cuda_library(
 cc_library(
     name = "server",
     srcs = glob(
-        ["lane/*.cc"],
+        [
+            "lane/*.cc",
+            "lane/*.h",
+        ],
+        exclude = ["lane/*kernel*.h"],
     ) + [
         "executor.cc",
         "executor.h",
-        "lane/lanes.h",
-        "lane/poller.h",
-        "lane/resident.h",
-        "lane/served_lane.h",
         "server.cc",
         "service.cc",
         "service.h",
     ],
-    hdrs = ["server.h"],
+    hdrs = [
+        "parts.h",
+        "server.h",
+    ],
     visibility = ["//visibility:public"],
     deps = [
         ":lane_kernels",

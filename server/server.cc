@@ -11,8 +11,7 @@
 #include "kernels/engine/tensor_memory.h"
 #include "proto/address.h"
 #include "proto/wire_limits.h"
-#include "server/service.h"
-#include "server/session_listener.h"
+#include "server/parts.h"
 
 namespace moeroute {
 namespace {
@@ -30,19 +29,6 @@ absl::Status MakeFolderFor(const std::filesystem::path& socket) {
 
 }  // namespace
 
-// Each part uses only those before it.
-struct Server::Parts {
-  explicit Parts(server::Executors opened) : executors(std::move(opened)) {}
-
-  server::Executors executors;
-  server::Sessions sessions;
-  server::Lanes lanes{executors, sessions};
-  server::Service service{executors, sessions, lanes};
-  std::vector<std::unique_ptr<server::SessionListener>> listeners;
-  std::unique_ptr<grpc::Server> grpc;
-  std::vector<std::string> addresses;
-};
-
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& options) {
   std::vector<proto::Address> addresses;
   for (const std::string& text :
@@ -50,7 +36,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
     ASSIGN_OR_RETURN(addresses.emplace_back(), proto::Address::Parse(text));
   }
   ASSIGN_OR_RETURN(server::Executors executors, server::Executors::Open(options.devices, options.resident));
-  auto parts = std::make_unique<Parts>(std::move(executors));
+  auto parts = std::make_unique<server::Parts>(std::move(executors));
   RETURN_IF_ERROR(parts->lanes.Start());
 
   grpc::EnableDefaultHealthCheckService(true);
@@ -85,7 +71,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
   return std::unique_ptr<Server>(new Server(std::move(parts)));
 }
 
-Server::Server(std::unique_ptr<Parts> parts) : parts_(std::move(parts)) {}
+Server::Server(std::unique_ptr<server::Parts> parts) : parts_(std::move(parts)) {}
 
 Server::~Server() { parts_->grpc->Shutdown(std::chrono::system_clock::now() + kDrainTime); }
 

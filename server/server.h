@@ -10,6 +10,10 @@
 
 namespace moeroute {
 
+namespace server {
+struct Parts;
+}
+
 struct ServerOptions {
   // Each "unix:PATH" or "HOST:PORT"; port 0 picks a free one. Default: the socket that
   // Router::Connect() tries by default. TCP has no authentication.
@@ -42,12 +46,12 @@ class Server {
   }
 
  private:
-  struct Parts;
+  friend struct server::Parts;
 
-  explicit Server(std::unique_ptr<Parts> parts);
+  explicit Server(std::unique_ptr<server::Parts> parts);
   absl::Status RunOperator(kernels::Operator& op);
 
-  std::unique_ptr<Parts> parts_;
+  std::unique_ptr<server::Parts> parts_;
 };
 
 }  // namespace moeroute

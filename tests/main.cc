@@ -1,10 +1,15 @@
 #include <gmock/gmock.h>
 
+#include "tests/lanes/delays.h"
 #include "tests/service/doomed_client.h"
 
 int main(int argc, char** argv) {
   if (argc == 4 && argv[1] == moeroute::test::kDoomedClientFlag) {
     moeroute::test::BeDoomedClient(argv[2], argv[3]);
+  }
+  if (argc == 5 && argv[1] == moeroute::test::kDelayedServerFlag) {
+    moeroute::test::BeDelayedServer({{argv[2]}, {argv[3]}, *argv[4] == '1'});
+    return 0;
   }
   testing::InitGoogleMock(&argc, argv);
   // Death tests start the program again: its threads and CUDA's state would not survive a fork.

@@ -2,6 +2,7 @@
 #include <csignal>
 
 #include "kernels/engine/tensor_memory.h"
+#include "tests/lanes/delays.h"
 #include "tests/lanes/fixture.h"
 #include "tests/service/doomed_client.h"
 #include "tests/support/graph.h"
@@ -57,8 +58,7 @@ TEST_P(Lanes, StayLocalWhenAServerStopsAndGoOnWithItsSuccessor) {
     return lane.stats().served > before;
   };
   EXPECT_TRUE(Eventually(served));
-  embedded_.reset();
-  server_.reset();
+  StopServer();
   EXPECT_FALSE(served());
   StartServer();
   EXPECT_TRUE(Eventually(served));
@@ -79,10 +79,29 @@ TEST_P(Lanes, AreServedWhileOtherClientsAreKilledAndTheirMemoryIsFreed) {
   EXPECT_TRUE(Eventually([&] { return server_->MappedMemfds() == mapped; }));
 }
 
+TEST_P(Lanes, DiscardAnswersThatComeLate) {
+  if (!Serving().is_cuda()) GTEST_SKIP() << "needs a lane that a GPU serves, to delay its stream";
+  StopServer();
+  std::optional<DelayedServer> embedded;
+  std::optional<Process> child;
+  if (GetParam().embedded) {
+    embedded.emplace(OptionsFor(address_));
+  } else {
+    child.emplace(std::vector<std::string>{"/proc/self/exe", std::string(kDelayedServerFlag), address_,
+                                           Serving().ToString(), GetParam().resident ? "1" : "0"});
+    child->AwaitLine("ready");
+  }
+  const Lane lane = Open(absl::Milliseconds(1));
+  EXPECT_TRUE(Eventually([&] {
+    for (int step = 0; step < 100; ++step) EXPECT_EQ(Step(lane, Inputs(5)), "");
+    return HasFailure() || std::min(lane.stats().served, lane.stats().fallbacks) > 500;
+  }));
+  EXPECT_EQ(lane.stats().refused, 0);
+}
+
 TEST_P(Lanes, CanMarkALateStepInvalid) {
   const Lane lane = Open(kTimeout, OnTimeout::kInvalid);
-  embedded_.reset();
-  server_.reset();
+  StopServer();
   const Route placed = std::get<Route>(CopiedTo(device(), Inputs(3)));
   Route no_rows = Inputs(3);
   no_rows.live_rows = VectorOf({0}, DType::kInt32);

@@ -5,25 +5,49 @@ namespace moeroute::test {
 void PrintTo(const Placement& placement, std::ostream* out) { *out << placement.name; }
 
 void Lanes::SetUp() {
-  SKIP_WITHOUT_GPUS(device().is_cuda() ? 1 : 0);
+  SKIP_WITHOUT_GPUS(std::max(device().cuda_ordinal, GetParam().server.cuda_ordinal) + 1);
+  if (GetParam().resident && !GetParam().embedded && !UnderMps()) GTEST_SKIP() << "needs MPS";
   StartServer();
   stream_ = OrDie(kernels::NewStream(device()));
-  router_ = OrDie(Router::Connect(address_, {.timeout = absl::Seconds(2)}));
+  const bool chooses = !device().is_cuda() && GetParam().server.is_cuda();
+  router_ = OrDie(Router::Connect(
+      address_, {absl::Seconds(2), chooses ? OrDie(kernels::GpuUuid(GetParam().server)) : ""}));
   prototype_ = RouteFor(Models()[0], 0, DType::kBfloat16, random_);
   prototype_.block_size = 8;
   plan_ = OrDie(router_.MakePlan(prototype_));
 }
 
+ServerOptions Lanes::OptionsFor(const std::string& address) {
+  return {{address}, {GetParam().server.ToString()}, GetParam().resident};
+}
+
 void Lanes::StartServer() {
   if (GetParam().embedded) {
-    embedded_ = OrDie(Server::Start({{address_}, {device().ToString()}}));
+    embedded_ = OrDie(Server::Start(OptionsFor(address_)));
   } else {
-    server_.emplace(device().ToString(), address_);
+    server_.emplace(GetParam().server.ToString(), address_, std::vector<std::string>(),
+                    std::vector<std::string>(GetParam().resident ? 1 : 0, "--resident"));
   }
 }
 
+void Lanes::StopServer() {
+  embedded_.reset();
+  server_.reset();
+}
+
+Device Lanes::Serving() {
+  const bool takes_turns = device() == GetParam().server && !GetParam().embedded && !UnderMps();
+  return takes_turns ? Device::Cpu() : GetParam().server;
+}
+
+Lane Lanes::Open(const std::vector<Plan<Route>>& plans, LaneOptions options) {
+  options.device = device();
+  options.pinned = GetParam().pinned;
+  return OrDie(Lane::Open(router_, plans, options));
+}
+
 Lane Lanes::Open(absl::Duration timeout, OnTimeout on_timeout, int64_t max_tokens) {
-  return OrDie(Lane::Open(router_, {*plan_}, {max_tokens, device(), timeout, on_timeout}));
+  return Open({*plan_}, {max_tokens, {}, timeout, on_timeout});
 }
 
 Route Lanes::Inputs(int64_t rows) {
@@ -48,8 +72,16 @@ std::string Lanes::Difference(const Route::Outputs& outputs, Route prototype, co
 
 // Under MPS, GpuClient's server serves on the GPU; otherwise on the CPU.
 INSTANTIATE_TEST_SUITE_P(, Lanes,
-                         testing::Values(Placement{"HostClient"}, Placement{"GpuClient", kGpu},
-                                         Placement{"GpuEmbedded", kGpu, true}),
+                         testing::Values(
+Placement{"HostClient"},
+Placement{"HostClientOfAGpu", {}, kGpu},
+Placement{"GpuClient", kGpu, kGpu},
+Placement{.name = "GpuEmbedded", .device = kGpu, .server = kGpu, .embedded = true},
+Placement{.name = "GpuPinned", .device = kGpu, .server = kGpu, .embedded = true, .pinned = true},
+Placement{.name = "GpuResident", .device = kGpu, .server = kGpu, .embedded = true, .resident = true},
+Placement{.name = "GpuResidentUnderMps", .device = kGpu, .server = kGpu, .resident = true},
+Placement{"TwoGpus", kGpu, Device::Cuda(1)},
+Placement{.name = "TwoGpusPinned", .device = kGpu, .server = Device::Cuda(1), .pinned = true}),
                          [](const auto& info) { return info.param.name; });
 
 }  // namespace moeroute::test

@@ -10,7 +10,10 @@ namespace moeroute::test {
 struct Placement {
   std::string name;
   Device device;
+  Device server;
   bool embedded = false;
+  bool resident = false;
+  bool pinned = false;
 };
 
 void PrintTo(const Placement& placement, std::ostream* out);
@@ -23,8 +26,13 @@ class Lanes : public testing::TestWithParam<Placement> {
   void SetUp() override;
   void StartServer();
   static Device device() { return GetParam().device; }
-  static bool UnderMps() { return device().is_cuda() && kernels::ContextName(device()) == "mps"; }
+  static bool UnderMps() { return kernels::GpuCount() > 0 && kernels::ContextName(kGpu) == "mps"; }
+  // Where its lanes should be served.
+  static Device Serving();
+  static ServerOptions OptionsFor(const std::string& address);
+  void StopServer();
 
+  Lane Open(const std::vector<Plan<Route>>& plans, LaneOptions options);
   Lane Open(absl::Duration timeout = kPatient, OnTimeout on_timeout = OnTimeout::kLocal,
             int64_t max_tokens = 16);
   // Fresh logits for the plan, in host memory.
@@ -35,6 +43,7 @@ class Lanes : public testing::TestWithParam<Placement> {
     return Step(lane, *plan_, prototype_, inputs);
   }
   std::string Step(const Lane& lane, const Plan<Route>& plan, Route prototype, const Route& inputs);
+  // `inputs` replace the prototype's.
   std::string Difference(const Route::Outputs& outputs, Route prototype, const Route& inputs);
 
   TemporaryFolder folder_;

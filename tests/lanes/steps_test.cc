@@ -9,10 +9,8 @@ namespace {
 
 TEST_P(Lanes, AreServedWhereTheyDoNotTakeTurnsWithTheirServer) {
   const LaneStats stats = Open().stats();
-  const bool side_by_side = GetParam().embedded || UnderMps();
-  EXPECT_EQ(stats.server_device, side_by_side ? device() : Device::Cpu());
-  EXPECT_EQ(stats.why_cpu.find("take turns") != std::string::npos,
-            device().is_cuda() && !side_by_side);
+  EXPECT_EQ(stats.server_device, Serving().ToString());
+  EXPECT_EQ(stats.why_cpu.find("take turns") != std::string::npos, Serving() != GetParam().server);
 }
 
 TEST_P(Lanes, GiveTheLocalBitsForEveryKindOfStepAsTheirNumbersWrap) {
@@ -28,7 +26,7 @@ TEST_P(Lanes, GiveTheLocalBitsForEveryKindOfStepAsTheirNumbersWrap) {
                         .dispatch_layout = true,
                         .dispatch_plan = true};
   const Plan<Route> second = OrDie(router_.MakePlan(hashed));
-  const Lane lane = OrDie(Lane::Open(router_, {*plan_, second}, {300, device(), kPatient}));
+  const Lane lane = Open({*plan_, second}, {300, {}, kPatient});
   constexpr int kSteps = 150;
   static_assert(proto::kFirstSequence + kSteps < proto::kFirstSequence);
   for (int step = 0; step < kSteps; ++step) {
@@ -178,7 +176,10 @@ TEST_P(Lanes, AHundredThousandReplaysOfTwoMicroBatchesMatchTheLocalCall) {
       }
     }
   }
-  for (const Lane& lane : lanes) EXPECT_EQ(lane.stats().served, 100000);
+  for (const Lane& lane : lanes) {
+    EXPECT_EQ(lane.stats().served, 100000);
+    EXPECT_EQ(lane.stats().resident > 50000, GetParam().resident) << lane.stats().resident;
+  }
 }
 
 }  // namespace

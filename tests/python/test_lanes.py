@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -29,7 +33,7 @@ def test_tensors_of_changing_sizes(remote, device):
         for rows in (9, 9, 0, 2):
             logits = torch.randn(rows, 64, device=device)
             expect_local(lane.route(plan, logits), logits)
-        assert lane.stats()[:3] == (4, 0, 0)
+        assert (lane.stats().served, lane.stats().fallbacks) == (4, 0)
     with pytest.raises(RuntimeError, match="the lane has been closed"):
         lane.wait()
 
@@ -67,7 +71,42 @@ def test_a_torch_graph_goes_on_when_its_server_stops(tmp_path):
                 graph.replay()
                 torch.cuda.synchronize()
                 expect_local(routes, logits, live_rows=live_rows)
-            assert lane.stats() == (2, 2, 0, "cuda:0", "")
+            stats = lane.stats()
+            assert (stats.served, stats.fallbacks, stats.server_device) == (2, 2, "cuda:0")
+
+
+@pytest.mark.usefixtures("gpu")
+def test_expandable_segments(server):
+    program = f"""
+import torch, moeroute
+router = moeroute.connect("{server.unix}")
+plan = router.plan(moeroute.RouterConfig(num_experts=2, topk=1))
+lane = router.lane([plan], max_tokens=1, device="cuda:0", timeout_ms=10_000)
+ids = lane.route(plan, torch.tensor([[0.0, 1.0]], device="cuda")).ids
+print(ids.item(), lane.stats().served)
+"""
+    environment = {**os.environ, "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    output = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+    assert output == "1 1\n"
+
+
+def test_a_merged_lane_names_a_source_that_is_missing(remote):
+    plan = remote.plan(CONFIG, block_size=8)
+    logits = np.random.default_rng(0).standard_normal((5, 64), np.float32)
+    with (
+        remote.lane([plan], max_tokens=3, sources=2, timeout_ms=200) as lane,
+        remote.join(lane.ticket(0)) as first,
+        remote.join(lane.ticket(1)) as second,
+    ):
+        first.submit(logits[:2])
+        second.submit(logits[2:])
+        lane.expect(plan, [2, 3])
+        expect_local(lane.wait(), logits)
+        first.submit(logits[:2])
+        lane.expect(plan, [2, 3])
+        expect_local(lane.wait(), logits, live_rows=np.int32([2]))
+        assert lane.stats().missing_sources == [1]
+        assert second.stats() == moeroute.SourceStats(late=0, overflowed=0)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@
 #include <random>
 #include <thread>
 
-#include "proto/mailbox.h"
+#include "proto/ring.h"
 
 namespace moeroute::proto {
 namespace {
@@ -62,6 +62,50 @@ TEST_F(Protocol, AfterATimeOutNoStepWaitsUntilTheServerHasAnswered) {
   EXPECT_EQ(waits, 1);
   answer_.Store({mailbox_.request.Load().sequence, 0});
   EXPECT_TRUE(client_.Begin(answer_));
+}
+
+TEST(Rings, AnEntryIsNeverReadWhileItIsWritten) {
+  constexpr RingShape kShape = {DType::kInt32, 1, 1};
+  struct {
+    Ring ring;
+    std::array<char, size_t{kRingDepth} * 256> entries;
+  } memory = {};
+  ASSERT_EQ(Ring::BytesFor(kShape), sizeof(memory));
+  const auto impatient = [](std::minstd_rand& random) {
+    return [patience = random() % 16]() mutable {
+      std::this_thread::yield();
+      return patience-- == 0;
+    };
+  };
+  const std::jthread source([&](const std::stop_token& stop) {
+    for (std::minstd_rand random(1); !stop.stop_requested();) {
+      // One that has run far ahead would never be heard again.
+      while (memory.ring.Ahead(memory.ring.sent.Load().sequence) > 5 && !stop.stop_requested())
+        std::this_thread::yield();
+      for (unsigned delay = random() % 12; delay > 0; --delay) std::this_thread::yield();
+      uint32_t step = 0;
+      if (!memory.ring.Reserve(step, impatient(random))) continue;
+      std::memcpy(memory.ring.Logits(kShape, step), &step, sizeof(step));
+      Sending{.rows = 1}.WriteNotes(memory.ring.Notes(kShape, step), 1, 0, 1);
+      memory.ring.Publish(step, 1);
+    }
+  });
+  uint32_t logit = 0;
+  int32_t number = 0;
+  uint8_t is_padding = 0;
+  const Gathering gathering = {1, kShape, {&memory.ring}, {1}, reinterpret_cast<char*>(&logit), &number, &is_padding};
+  MergeState merge;
+  std::minstd_rand random(2);
+  for (int taken = 0; taken < 2000;) {
+    ++merge.step;
+    merge.Announce(memory.ring);
+    const uint32_t missing = merge.AwaitSources(gathering, impatient(random));
+    gathering.TakeAll(merge.step, missing);
+    ASSERT_EQ(number, missing != 0 ? -1 : 0);
+    ASSERT_TRUE(missing != 0 || logit == merge.step);
+    taken += missing == 0 ? 1 : 0;
+    while (memory.ring.Ahead(memory.ring.sent.Load().sequence) < -2) std::this_thread::yield();
+  }
 }
 
 }  // namespace

@@ -20,10 +20,11 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::string ServerProgram() {
-  const char* named = std::getenv("MOEROUTE_SERVER");
-  if (named != nullptr) return named;
-  return fs::read_symlink("/proc/self/exe").replace_filename("moeroute-server");
+std::vector<std::string> ServerCommand(const std::string& devices, const std::string& socket,
+                                       std::vector<std::string> flags) {
+  flags.insert(flags.begin(),
+               {ServerProgram(), "--devices=" + devices, "--listen=" + socket + ",127.0.0.1:0"});
+  return flags;
 }
 
 fs::path Proc(pid_t pid, const char* file) {
@@ -42,6 +43,12 @@ std::vector<char*> Pointers(std::vector<std::string>& texts) {
 }
 
 }  // namespace
+
+std::string ServerProgram() {
+  const char* named = std::getenv("MOEROUTE_SERVER");
+  if (named != nullptr) return named;
+  return fs::read_symlink("/proc/self/exe").replace_filename("moeroute-server");
+}
 
 Process::Process(std::vector<std::string> command, std::vector<std::string> settings) {
   for (char** setting = environ; *setting != nullptr; ++setting) settings.emplace_back(*setting);
@@ -121,11 +128,10 @@ TemporaryFolder::~TemporaryFolder() {
 }
 
 ServerProcess::ServerProcess(const std::string& devices, const std::string& socket,
-                             std::vector<std::string> settings)
-    : Process(
-          {ServerProgram(), "--devices=" + devices,
-           "--listen=" + (socket.empty() ? "unix:" + path() + "/s.sock" : socket) + ",127.0.0.1:0"},
-          std::move(settings)),
+                             std::vector<std::string> settings, std::vector<std::string> flags)
+    : Process(ServerCommand(devices, socket.empty() ? "unix:" + path() + "/s.sock" : socket,
+                            std::move(flags)),
+              std::move(settings)),
       unix_address(AwaitLine("listening on ")),
       tcp_address(AwaitLine("listening on ")) {}
 

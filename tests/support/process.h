@@ -10,6 +10,9 @@
 
 namespace moeroute::test {
 
+// The program is $MOEROUTE_SERVER, or else the one beside this one.
+std::string ServerProgram();
+
 // Stopped by SIGTERM when this goes, or when its parent dies.
 class Process {
  public:
@@ -48,13 +51,12 @@ class TemporaryFolder {
   std::string path_ = "/tmp/moeroute-test-XXXXXX";  // Short enough for a socket.
 };
 
-// moeroute-server on a Unix socket and a loopback port. The program is $MOEROUTE_SERVER, or else
-// the one beside this one.
+// moeroute-server on a Unix socket and a loopback port.
 class ServerProcess : private TemporaryFolder, public Process {
  public:
   // With `socket`, it listens there rather than in a new folder.
   explicit ServerProcess(const std::string& devices, const std::string& socket = "",
-                         std::vector<std::string> settings = {});
+                         std::vector<std::string> settings = {}, std::vector<std::string> flags = {});
 
   const std::string unix_address;
   const std::string tcp_address;

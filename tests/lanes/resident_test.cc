@@ -1,0 +1,89 @@
+// The resident kernel.
+#include <absl/time/clock.h>
+
+#include "kernels/engine/tensor_memory.h"
+#include "tests/lanes/fixture.h"
+#include "tests/support/graph.h"
+
+namespace moeroute::test {
+namespace {
+
+#define SKIP_UNLESS_RESIDENT() \
+  if (!GetParam().resident) GTEST_SKIP() << "needs a placement with a resident kernel"
+
+TEST_P(Lanes, AResidentKernelGivesEveryModelsBitsAtEveryStage) {
+  SKIP_UNLESS_RESIDENT();
+  std::vector<Route> prototypes;
+  std::vector<Plan<Route>> plans;
+  for (const Model& model : Models()) {
+    Route route = RouteFor(model, 0, prototypes.size() % 2 == 0 ? DType::kBfloat16 : DType::kFloat32,
+                           random_);
+    const size_t stages = prototypes.size() % 4;
+    route.block_size = stages != 0 ? 16 : 0;
+    route.ep_size = stages >= 2 ? 4 : 0;
+    route.record_load = route.dispatch_layout = stages == 2;
+    route.dispatch_plan = stages == 3;
+    route.num_shared_experts = stages == 3 ? 1 : 0;
+    plans.push_back(OrDie(router_.MakePlan(route)));
+    prototypes.push_back(route);
+  }
+  const Lane lane = Open(plans, {128, {}, kPatient});
+  for (size_t i = 0; i < plans.size(); ++i) {
+    for (const int64_t rows : {1, 20, 128}) {
+      const Tensor& shape = prototypes[i].logits;
+      const Route inputs = {.logits = NormalMatrix(random_, rows, shape.columns(), shape.dtype)};
+      const Route placed = std::get<Route>(CopiedTo(device(), inputs));
+      const uint64_t before = lane.stats().resident;
+      // The host serves a step's first request. Each is waited for only once it has been answered,
+      // since a sanitizer runs one kernel at a time.
+      for (int turn = 0; turn < 20 && lane.stats().resident == before; ++turn) {
+        ASSERT_OK(lane.Submit(plans[i], placed, stream_.get()));
+        absl::SleepFor(absl::Milliseconds(2));
+        ASSERT_EQ(Difference(OrDie(lane.Wait(stream_.get())), prototypes[i], inputs), "")
+            << Models()[i].name << ", " << rows << " rows";
+      }
+      // More rows may have too many routes for it.
+      EXPECT_TRUE(rows > 20 || lane.stats().resident > before) << Models()[i].name;
+    }
+  }
+  EXPECT_EQ(lane.stats().fallbacks, 0);
+}
+
+TEST_P(Lanes, AResidentKernelLetsRpcsUpdatesAndSynchronisationThrough) {
+  SKIP_UNLESS_RESIDENT();
+  const Lane lane = Open();
+  const Route inputs = Inputs(4);
+  const Route placed = std::get<Route>(CopiedTo(device(), inputs));
+  Route::Outputs outputs;
+  const Graph graph(stream_.get(), [&] {
+    for (int step = 0; step < 100; ++step) outputs = OrDie(lane.Run(*plan_, placed, stream_.get()));
+  });
+  for (int turn = 0; turn < 20; ++turn) {
+    for (int replay = 0; replay < 5; ++replay) graph.Launch();
+    EXPECT_EQ(ValuesOf(OrDie(router_.Run(TopkSoftmax{.gating_output = RowOf({0, 1}), .topk = 1})).ids),
+              Values{1});
+    CheckCuda(cudaDeviceSynchronize());
+    EXPECT_EQ(Difference(outputs, prototype_, inputs), "");
+    prototype_.bias = NormalVector(random_, 256, 1);
+    ASSERT_OK(plan_->Update({.bias = prototype_.bias}, stream_.get()));
+  }
+  EXPECT_EQ(lane.stats().served, 10000);
+  EXPECT_GT(lane.stats().resident, 5000);
+}
+
+TEST(Resident, IsRefusedWithoutAGpu) {
+  EXPECT_THAT(Server::Start({{"127.0.0.1:0"}, {"cpu"}, true}),
+              IsInvalid("resident needs a GPU among the devices, got cpu"));
+}
+
+TEST(Resident, IsRefusedWhereItWouldTakeTurnsWithItsClients) {
+  if (kernels::GpuCount() > 0 && kernels::ContextName(kGpu) == "mps")
+    GTEST_SKIP() << "needs to run without MPS";
+  EXPECT_EQ(Process({ServerProgram(), "--resident", "--listen=127.0.0.1:0"})
+                .AwaitLine("resident needs MPS or an embedded server, got ")
+                .substr(0, 7),
+            "neither");
+}
+
+}  // namespace
+}  // namespace moeroute::test
