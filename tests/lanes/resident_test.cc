@@ -27,7 +27,7 @@ TEST_P(Lanes, AResidentKernelGivesEveryModelsBitsAtEveryStage) {
     plans.push_back(OrDie(router_.MakePlan(route)));
     prototypes.push_back(route);
   }
-  const Lane lane = Open(plans, {128, {}, kPatient});
+  const Lane lane = Open(plans, {128, {}, absl::Milliseconds(20)});
   for (size_t i = 0; i < plans.size(); ++i) {
     for (const int64_t rows : {1, 20, 128}) {
       const Tensor& shape = prototypes[i].logits;
@@ -46,7 +46,7 @@ TEST_P(Lanes, AResidentKernelGivesEveryModelsBitsAtEveryStage) {
       EXPECT_TRUE(rows > 20 || lane.stats().resident > before) << Models()[i].name;
     }
   }
-  EXPECT_EQ(lane.stats().fallbacks, 0);
+  EXPECT_EQ(lane.stats().refused, 0);
 }
 
 TEST_P(Lanes, AResidentKernelLetsRpcsUpdatesAndSynchronisationThrough) {
