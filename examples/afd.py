@@ -94,6 +94,12 @@ def timed(call: Callable[[], moeroute.Routes], times: list[float]) -> moeroute.R
     return routes
 
 
+def as_torch(routes: moeroute.Routes) -> moeroute.Routes:
+    """A merged lane on the CPU gives NumPy arrays."""
+    given = {name: array for name, array in vars(routes).items() if array is not None}
+    return moeroute.Routes(**{name: torch.as_tensor(array) for name, array in given.items()})
+
+
 def ffn(router: moeroute.Router, address: str, sources: int, steps: int) -> None:
     layers = [Layer(number) for number in range(LAYERS)]
     plans = [router.plan(CONFIG, layer.bias, block_size=BLOCK) for layer in layers]
@@ -103,7 +109,7 @@ def ffn(router: moeroute.Router, address: str, sources: int, steps: int) -> None
     for source in range(sources):
         own, theirs = spawn.Pipe()
         arguments = (source, steps, address, lane.ticket(source), theirs)
-        workers.append(spawn.Process(target=attention, args=arguments))
+        workers.append(spawn.Process(target=attention, args=arguments, daemon=True))
         workers[-1].start()
         theirs.close()
         pipes.append(own)
@@ -117,7 +123,7 @@ def ffn(router: moeroute.Router, address: str, sources: int, steps: int) -> None
         for layer, plan in zip(layers, plans, strict=True):
             lane.expect(plan, rows)
             hidden = torch.cat(receive())
-            outputs = grouped_layer(hidden, layer.experts, timed(lane.wait, exposed))
+            outputs = grouped_layer(hidden, layer.experts, as_torch(timed(lane.wait, exposed)))
             for pipe, part in zip(pipes, outputs.cpu().split(rows), strict=True):
                 pipe.send(part.numpy())
         torch.testing.assert_close(receive(), single_process(layers, sources, step), atol=0, rtol=0)

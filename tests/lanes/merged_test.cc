@@ -231,7 +231,7 @@ TEST_P(Lanes, RefuseBadMergedCallsAndGoOn) {
   EXPECT_THAT(merged.sources[0].Submit({.logits = RowOf({0})}), IsInvalid("must be bfloat16 [1, 256]"));
   std::string ticket = OrDie(merged.lane.Ticket(0));
   ticket[0] = ticket[0] == '0' ? '1' : '0';
-  EXPECT_THAT(LaneSource::Join(router_, ticket), FailsWith(absl::StatusCode::kNotFound, "ticket"));
+  EXPECT_THAT(LaneSource::Join(router_, ticket), IsInvalid("ticket must be of a lane that is open"));
   EXPECT_THAT(LaneSource::Join(router_, ""), IsInvalid("ticket must"));
   EXPECT_THAT(Lane::Open(router_, {*plan_}, {.max_tokens = 1, .sources = 33}),
               IsInvalid("sources must be between 0 and the limit (32), got 33"));
