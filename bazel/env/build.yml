@@ -15,8 +15,10 @@ dependencies:
   - gmock
   - libhwy
   - rapidjson
+  - prometheus-cpp
   - nanobind
-  - patchelf
+  - patchelf>=0.18
+  - wheel
   - python=3.12
   - numpy
   - ml_dtypes

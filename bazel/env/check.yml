@@ -19,3 +19,9 @@ dependencies:
   - ruff
   - mypy
   - shellcheck
+  - cmake
+  - ninja
+  - prometheus
+  - kustomize
+  - docker-compose
+  - pyyaml

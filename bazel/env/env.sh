@@ -26,7 +26,7 @@ micromamba_create() {
   env -u CONDA_PREFIX "$micromamba" create -y --root-prefix "$cache/mamba" --override-channels -c conda-forge "$@"
 }
 
-# Prints the prefix of environment $1 (build or check), installing it on first use.
+# Prints the prefix of environment $1 (one of the .yml files), installing it on first use.
 environment() {
   local lock="${root:?}/bazel/env/$1.txt" prefix
   prefix="$cache/$1-$(sha256sum <"$lock" | cut -c1-12)"
