@@ -11,27 +11,20 @@ cuda_library(
     ],
 )
 
+# Only lane.h, router.h and shared_memory.h are public.
 cc_library(
     name = "client",
-    srcs = glob(
+    srcs = glob([
+        "*.cc",
+        "lane/*.cc",
+    ]),
+    hdrs = glob(
         [
-            "*.cc",
             "*.h",
-            "lane/*.cc",
             "lane/*.h",
         ],
-        exclude = [
-            "lane.h",
-            "lane/doorbell.h",
-            "router.h",
-            "shared_memory.h",
-        ],
+        exclude = ["lane/doorbell.h"],
     ),
-    hdrs = [
-        "lane.h",
-        "router.h",
-        "shared_memory.h",
-    ],
     visibility = ["//visibility:public"],
     deps = [
         ":doorbell",

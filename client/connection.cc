@@ -6,6 +6,7 @@
 
 #include "client/fork_guard.h"
 #include "client/shared_memory.h"
+#include "proto/pem.h"
 
 namespace moeroute::client {
 namespace {
@@ -27,8 +28,10 @@ struct Ended {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(const proto::Address& address,
-                                                             absl::Duration timeout) {
-  std::unique_ptr<Connection> connection(new Connection(address, timeout));
+                                                             absl::Duration timeout, const Tls& files) {
+  // Read for each connection, since certificates are renewed.
+  ASSIGN_OR_RETURN(const Tls pem, files.given() ? proto::ReadPem(files) : Tls());
+  std::unique_ptr<Connection> connection(new Connection(address, timeout, pem));
   RETURN_IF_ERROR(connection->link_.Open());
   return std::shared_ptr<Connection>(connection.release(), End);
 }

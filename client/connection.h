@@ -14,7 +14,7 @@ namespace moeroute::client {
 class Connection {
  public:
   static absl::StatusOr<std::shared_ptr<Connection>> Open(const proto::Address& address,
-                                                          absl::Duration timeout);
+                                                          absl::Duration timeout, const Tls& files);
   // Frees those that ended earlier and have been confirmed since.
   static void SweepEnded();
 
@@ -29,7 +29,7 @@ class Connection {
   void Quarantine(std::shared_ptr<void> owner);
 
  private:
-  Connection(const proto::Address& address, absl::Duration timeout) : link_(address, timeout) {}
+  Connection(const proto::Address& address, absl::Duration timeout, const Tls& pem) : link_(address, timeout, pem) {}
   static void End(Connection* connection);
 
   Link link_;

@@ -10,6 +10,7 @@
 #include "kernels/cuda/runtime.h"
 #include "kernels/engine/tensor_memory.h"
 #include "memory/descriptor_socket.h"
+#include "proto/secret.h"
 #include "proto/wire_limits.h"
 
 namespace moeroute::client {
@@ -26,7 +27,7 @@ absl::Status EncodeInline(kernels::Operator& op, v1::Operation& operation) {
 
 }  // namespace
 
-Link::Link(proto::Address address, absl::Duration timeout)
+Link::Link(proto::Address address, absl::Duration timeout, const Tls& pem)
     : address_(std::move(address)), timeout_(timeout) {
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(proto::kMaxMessageBytes);
@@ -34,19 +35,25 @@ Link::Link(proto::Address address, absl::Duration timeout)
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
-  stub_ = v1::Routing::NewStub(
-      grpc::CreateCustomChannel(address_.Target(), grpc::InsecureChannelCredentials(), arguments));
+  const auto credentials = pem.given() ? grpc::SslCredentials({pem.ca, pem.key, pem.certificate})
+                                       : grpc::InsecureChannelCredentials();
+  stub_ = v1::Routing::NewStub(grpc::CreateCustomChannel(address_.Target(), credentials, arguments));
 }
 
 Link::~Link() { ForgetSocket(socket_.get()); }
 
 absl::Status Link::Open() {
+  // The session comes first, since only its socket can say why a client is refused.
+  if (address_.is_unix()) RETURN_IF_ERROR(Noted(OpenSession()));
   ASSIGN_OR_RETURN(devices_, Call(&Stub::ListDevices, v1::ListDevicesRequest()));
-  if (!address_.is_unix()) return absl::OkStatus();
+  return absl::OkStatus();
+}
+
+absl::Status Link::OpenSession() {
   ASSIGN_OR_RETURN(socket_, memory::Connect(address_.SessionPath()));
   WatchSocket(socket_.get());
   ASSIGN_OR_RETURN(memory::Packet greeting, memory::Receive(socket_, timeout_));
-  token_ = std::move(greeting.bytes);
+  ASSIGN_OR_RETURN(token_, proto::TokenIn(std::move(greeting.bytes)));
   return absl::OkStatus();
 }
 

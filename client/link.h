@@ -9,6 +9,7 @@
 #include "proto/address.h"
 #include "proto/convert.h"
 #include "proto/routing.grpc.pb.h"
+#include "proto/tls.h"
 
 namespace moeroute::client {
 
@@ -19,7 +20,8 @@ using Method = grpc::Status (Stub::*)(grpc::ClientContext*, const Request&, Resp
 // A gRPC channel to one run of a server and, over a Unix socket, a session with it. Thread-safe.
 class Link {
  public:
-  Link(proto::Address address, absl::Duration timeout);
+  // `pem` has the files' contents.
+  Link(proto::Address address, absl::Duration timeout, const Tls& pem = {});
   ~Link();
 
   absl::Status Open();
@@ -71,6 +73,7 @@ class Link {
   std::string UuidOnServer(Device gpu) const;
 
  private:
+  absl::Status OpenSession();
   absl::Status Noted(const absl::Status& status);
   absl::StatusOr<uint64_t> Register(v1::RegisterBufferRequest request, uint64_t size,
                                     const std::string& uuid);

@@ -31,7 +31,7 @@ absl::StatusOr<std::shared_ptr<Connection>> RemoteRouter::Connect() {
   if (closed_) return absl::FailedPreconditionError("the router has been closed");
   if (connection_ == nullptr || !connection_->link().Usable()) {
     connection_ = nullptr;
-    ASSIGN_OR_RETURN(connection_, Connection::Open(address_, options_.timeout));
+    ASSIGN_OR_RETURN(connection_, Connection::Open(address_, options_.timeout, options_.tls));
   }
   return connection_;
 }
@@ -69,6 +69,8 @@ absl::StatusOr<Router> Router::Connect(std::string_view address, const ConnectOp
     return Invalid("timeout must be positive, got %s", absl::FormatDuration(options.timeout));
   }
   ASSIGN_OR_RETURN(proto::Address parsed, proto::Address::Parse(address));
+  if (parsed.is_unix() && options.tls.given())
+    return Invalid("tls must not be given for a Unix socket, got it for %s", parsed.ToString());
   auto remote = std::make_shared<client::RemoteRouter>(std::move(parsed), options);
   RETURN_IF_ERROR(remote->Connect().status());
   return Router(std::move(remote));

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "kernels/engine/operator.h"
+#include "proto/tls.h"
 
 namespace moeroute {
 
@@ -93,6 +94,7 @@ struct ConnectOptions {
   // The server's device for calls that have no tensor on one of its GPUs (default: its first),
   // and for lanes (default: see docs/lanes.md).
   std::string device_uuid;
+  Tls tls;  // For a server on TCP that has its own.
 };
 
 // Runs operators, here or in a server. Copies share one connection. Thread-safe.

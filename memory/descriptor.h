@@ -20,6 +20,7 @@ class Descriptor {
     if (valid()) close(fd_);
   }
 
+  int Release() { return std::exchange(fd_, -1); }
   int get() const { return fd_; }
   bool valid() const { return fd_ >= 0; }
 

@@ -21,7 +21,7 @@ absl::Status Unreachable(std::string_view doing) {
 }
 
 // `attach` is bind or connect.
-absl::StatusOr<Descriptor> Open(const std::string& path, decltype(&connect) attach,
+absl::StatusOr<Descriptor> Open(const std::string& path, int type, decltype(&connect) attach,
                                 std::string_view doing) {
   sockaddr_un address = {.sun_family = AF_UNIX};
   if (path.size() >= sizeof(address.sun_path)) {
@@ -29,7 +29,7 @@ absl::StatusOr<Descriptor> Open(const std::string& path, decltype(&connect) atta
                    sizeof(address.sun_path) - 1, path.size(), path);
   }
   path.copy(address.sun_path, path.size());
-  Descriptor opened(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  Descriptor opened(socket(AF_UNIX, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
   if (!opened.valid() ||
       attach(opened.get(), reinterpret_cast<sockaddr*>(&address), sizeof(address)) != 0) {
     return Unreachable(absl::StrCat(doing, path));
@@ -61,19 +61,20 @@ struct Message {
 
 }  // namespace
 
-absl::StatusOr<Descriptor> Listen(const std::string& path) {
-  if (Connect(path).ok()) {
-    return absl::AlreadyExistsError(absl::StrCat("another server is listening on ", path));
-  }
+absl::StatusOr<Descriptor> Listen(const std::string& path, int type) {
   std::error_code ignored;
-  if (std::filesystem::is_socket(path, ignored)) std::filesystem::remove(path, ignored);
-  ASSIGN_OR_RETURN(Descriptor listener, Open(path, bind, "cannot listen on "));
+  if (std::filesystem::is_socket(path, ignored)) {
+    if (Open(path, type, connect, "").ok() || errno != ECONNREFUSED)
+      return absl::AlreadyExistsError(absl::StrCat("another server is listening on ", path));
+    std::filesystem::remove(path, ignored);
+  }
+  ASSIGN_OR_RETURN(Descriptor listener, Open(path, type, bind, "cannot listen on "));
   if (listen(listener.get(), SOMAXCONN) != 0) return Unreachable("cannot listen on " + path);
   return listener;
 }
 
 absl::StatusOr<Descriptor> Connect(const std::string& path) {
-  return Open(path, connect, "cannot connect to ");
+  return Open(path, SOCK_SEQPACKET, connect, "cannot connect to ");
 }
 
 absl::Status Send(const Descriptor& socket, std::string_view bytes, int descriptor) {
@@ -94,7 +95,7 @@ absl::StatusOr<Packet> Receive(const Descriptor& socket, absl::Duration timeout)
   if (!Await(socket, POLLIN, timeout)) {
     return absl::DeadlineExceededError("no answer on the session socket");
   }
-  Packet packet = {std::string(64, '\0')};
+  Packet packet = {std::string(128, '\0')};
   Message message(packet.bytes.data(), packet.bytes.size());
   const ssize_t size = recvmsg(socket.get(), &message.header, MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
   if (size < 0) return Unreachable("cannot read the session socket");

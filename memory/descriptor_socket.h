@@ -12,12 +12,12 @@
 namespace moeroute::memory {
 
 struct Packet {
-  std::string bytes;      // Cut at 64.
+  std::string bytes;      // Cut at 128.
   Descriptor descriptor;  // Of several, only the first is kept.
 };
 
 // Replaces a socket that nobody listens on, but neither a live one nor any other file.
-absl::StatusOr<Descriptor> Listen(const std::string& path);
+absl::StatusOr<Descriptor> Listen(const std::string& path, int type);
 absl::StatusOr<Descriptor> Connect(const std::string& path);
 
 // Never blocks: a full socket is an error.

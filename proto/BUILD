@@ -23,12 +23,15 @@ cc_library(
         "address.cc",
         "convert.cc",
         "lane_layout.cc",
+        "pem.cc",
     ],
     hdrs = [
         "address.h",
         "convert.h",
         "lane_layout.h",
+        "pem.h",
         "secret.h",
+        "tls.h",
         "wire_limits.h",
     ],
     deps = [

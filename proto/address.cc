@@ -5,6 +5,7 @@
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_replace.h>
 #include <absl/strings/strip.h>
+#include <arpa/inet.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -48,6 +49,12 @@ absl::StatusOr<Address> Address::Parse(std::string_view text) {
     }
   }
   return Invalid("address must be unix:PATH or HOST:PORT, got \"%s\"", absl::CHexEscape(text));
+}
+
+bool Address::is_loopback() const {
+  in_addr ip = {};
+  return host == "localhost" || host == "[::1]" ||
+         (inet_pton(AF_INET, host.c_str(), &ip) == 1 && ntohl(ip.s_addr) >> 24 == IN_LOOPBACKNET);
 }
 
 std::string Address::Target() const {

@@ -14,6 +14,7 @@ struct Address {
   static absl::StatusOr<Address> Parse(std::string_view text);
 
   bool is_unix() const { return !path.empty(); }
+  bool is_loopback() const;
   std::string ToString() const { return is_unix() ? "unix:" + path : host + ":" + port; }
   // As gRPC spells it.
   std::string Target() const;

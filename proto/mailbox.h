@@ -103,6 +103,8 @@ struct Mailbox {
   uint32_t version = kMailboxVersion;
   Word request;
   Word paused;  // Its content is not 0 while the server must not route.
+  Word fallbacks;  // Its content is the client's count, for the server's metrics.
+  Word fallbacks_seen;  // By this server or an earlier one.
   Merge merge;  // Written before its request.
 };
 
@@ -145,6 +147,11 @@ struct ClientState {
     counts.resident += verdict == Verdict::kRoutedByResident;
     counts.refused += verdict == Verdict::kRefused;
     return routed;
+  }
+
+  // After a step that was not routed.
+  MOEROUTE_SHARED void ReportFallback(Mailbox& mailbox) const {
+    mailbox.fallbacks.StoreUnordered({0, static_cast<uint32_t>(counts.fallbacks)});
   }
 
   StepCounts counts;

@@ -4,24 +4,41 @@
 
 #include "server/server.h"
 #include "server/service.h"
-#include "server/session_listener.h"
+#include "server/unix_listener.h"
 
 namespace moeroute::server {
 
 // What a Server is made of. Each part uses only those before it.
 struct Parts {
   explicit Parts(Executors opened) : executors(std::move(opened)) {}
+  Parts(const Parts&) = delete;
+  // Stops taking calls, and finishes those that it has.
+  ~Parts();
 
-  // For tests that inject faults.
+  // For tests and benchmarks.
   static Parts& Of(Server& server) { return *server.parts_; }
 
+  absl::Status Listen(const ServerOptions& options);
+  absl::Status ServeHealth(const std::string& text);
+  void SetHealth(const absl::Status& status);
+
   Executors executors;
+  Metrics metrics;
   Sessions sessions;
-  Lanes lanes{executors, sessions};
-  Service service{executors, sessions, lanes};
-  std::vector<std::unique_ptr<SessionListener>> listeners;
+  Lanes lanes{executors, sessions, metrics};
+  std::mutex health_mutex;
+  std::vector<grpc::HealthCheckServiceInterface*> health_services;
+  std::function<void(const absl::Status&)> on_failure;
+  Watchdog watchdog{executors, [this](const absl::Status& status) { SetHealth(status); }};
+  Service service{executors, sessions, lanes, metrics, watchdog};
   std::unique_ptr<grpc::Server> grpc;
+  std::unique_ptr<grpc::Server> health;
+  std::vector<std::unique_ptr<UnixListener>> listeners;
+  std::shared_ptr<void> exposer;
+
   std::vector<std::string> addresses;
+  std::string metrics_address;
+  std::string health_address;
 };
 
 }  // namespace moeroute::server

@@ -1,81 +1,146 @@
 #include "server/server.h"
 
+#include <absl/strings/escaping.h>
 #include <absl/strings/str_join.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/grpcpp.h>
 #include <grpcpp/health_check_service_interface.h>
 #include <spdlog/spdlog.h>
 
-#include <filesystem>
-
 #include "kernels/engine/tensor_memory.h"
-#include "proto/address.h"
+#include "proto/pem.h"
 #include "proto/wire_limits.h"
 #include "server/parts.h"
 
 namespace moeroute {
+namespace server {
 namespace {
+
+using proto::Address;
 
 constexpr std::chrono::seconds kDrainTime(10);
 
-absl::Status MakeFolderFor(const std::filesystem::path& socket) {
-  namespace fs = std::filesystem;
-  std::error_code error;
-  if (fs::create_directories(socket.parent_path(), error)) {
-    fs::permissions(socket.parent_path(), fs::perms::owner_all, error);
-  }
-  return absl::ErrnoToStatus(error.value(), "cannot make " + socket.parent_path().string());
+// "HOST:PORT", or "PORT" on loopback.
+absl::StatusOr<Address> ParseEndpoint(std::string_view field, const std::string& text) {
+  auto address = Address::Parse(absl::StrContains(text, ':') ? text : "127.0.0.1:" + text);
+  if (address.ok() && !address->is_unix()) return address;
+  return Invalid("%s must be PORT or HOST:PORT, got \"%s\"", field, absl::CHexEscape(text));
+}
+
+absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> CredentialsFor(const Tls& files) {
+  if (!files.given()) return grpc::InsecureServerCredentials();
+  ASSIGN_OR_RETURN(const Tls pem, proto::ReadPem(files));
+  grpc::SslServerCredentialsOptions options(GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+  options.pem_root_certs = pem.ca;
+  options.pem_key_cert_pairs = {{pem.key, pem.certificate}};
+  return grpc::SslServerCredentials(options);
 }
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& options) {
-  std::vector<proto::Address> addresses;
-  for (const std::string& text :
-       options.listen.empty() ? std::vector<std::string>(1) : options.listen) {
-    ASSIGN_OR_RETURN(addresses.emplace_back(), proto::Address::Parse(text));
+absl::Status Parts::Listen(const ServerOptions& options) {
+  std::vector<Address> parsed;
+  for (const std::string& text : options.listen.empty() ? std::vector<std::string>(1) : options.listen) {
+    ASSIGN_OR_RETURN(const Address address, Address::Parse(text));
+    if (!address.is_unix() && !address.is_loopback() && !options.tls.given() && !options.insecure) {
+      return Invalid("listen must be on loopback unless TLS or insecure is given, got %s", absl::CHexEscape(text));
+    }
+    parsed.push_back(address);
   }
-  ASSIGN_OR_RETURN(server::Executors executors, server::Executors::Open(options.devices, options.resident));
-  auto parts = std::make_unique<server::Parts>(std::move(executors));
-  RETURN_IF_ERROR(parts->lanes.Start());
-
+  ASSIGN_OR_RETURN(const auto credentials, CredentialsFor(options.tls));
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
-  builder.RegisterService(&parts->service);
+  builder.RegisterService(&service);
   builder.SetMaxReceiveMessageSize(proto::kMaxMessageBytes);
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-  std::vector<int> ports(addresses.size());
-  for (size_t i = 0; i < addresses.size(); ++i) {
-    // This comes first, and fails if a server is there: gRPC would take that one's socket.
-    if (addresses[i].is_unix()) {
-      RETURN_IF_ERROR(MakeFolderFor(addresses[i].path));
-      ASSIGN_OR_RETURN(auto listener,
-                       server::SessionListener::Start(addresses[i].SessionPath(), parts->sessions));
-      parts->listeners.push_back(std::move(listener));
-    }
-    builder.AddListeningPort(addresses[i].Target(), grpc::InsecureServerCredentials(), &ports[i]);
+  std::vector<int> ports(parsed.size());
+  for (size_t i = 0; i < parsed.size(); ++i) {
+    if (!parsed[i].is_unix()) builder.AddListeningPort(parsed[i].Target(), credentials, &ports[i]);
   }
-  parts->grpc = builder.BuildAndStart();
-  for (size_t i = 0; i < addresses.size(); ++i) {
-    if (parts->grpc != nullptr) addresses[i].port = absl::StrCat(ports[i]);
-    parts->addresses.push_back(addresses[i].ToString());
+  grpc = builder.BuildAndStart();
+  if (grpc == nullptr) {
+    return absl::UnavailableError(absl::StrCat("cannot listen on ", absl::StrJoin(options.listen, ", "),
+        options.tls.given() ? ", or tls_key is not that of tls_certificate" : ""));
   }
-  if (parts->grpc == nullptr) {
-    return absl::UnavailableError("cannot listen on " + absl::StrJoin(parts->addresses, ", "));
+  for (size_t i = 0; i < parsed.size(); ++i) {
+    parsed[i].port = absl::StrCat(ports[i]);
+    addresses.push_back(parsed[i].ToString());
+    if (!parsed[i].is_unix()) continue;
+    ASSIGN_OR_RETURN(auto listener, UnixListener::Start(parsed[i], options.allow_uids, *grpc, sessions));
+    listeners.push_back(std::move(listener));
   }
-  parts->grpc->GetHealthCheckService()->SetServingStatus(v1::Routing::service_full_name(), true);
-  for (const server::Executor& executor : parts->executors.all()) {
-    spdlog::debug("device {} is {}", executor.name, executor.uuid);
+  const std::lock_guard lock(health_mutex);
+  health_services.push_back(grpc->GetHealthCheckService());
+  return absl::OkStatus();
+}
+
+absl::Status Parts::ServeHealth(const std::string& text) {
+  ASSIGN_OR_RETURN(Address address, ParseEndpoint("health", text));
+  int port = 0;
+  health = grpc::ServerBuilder()
+               .AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0)
+               .AddListeningPort(address.Target(), grpc::InsecureServerCredentials(), &port)
+               .BuildAndStart();
+  if (health == nullptr) return absl::UnavailableError("cannot serve health on " + address.ToString());
+  address.port = absl::StrCat(port);
+  health_address = address.ToString();
+  const std::lock_guard lock(health_mutex);
+  health_services.push_back(health->GetHealthCheckService());
+  return absl::OkStatus();
+}
+
+void Parts::SetHealth(const absl::Status& status) {
+  const std::lock_guard lock(health_mutex);
+  if (!status.ok()) spdlog::error("{}", status.message());
+  metrics.healthy.Set(status.ok() ? 1 : 0);
+  for (grpc::HealthCheckServiceInterface* each : health_services) {
+    for (const char* name : {"", v1::Routing::service_full_name()}) each->SetServingStatus(name, status.ok());
   }
+  // A shortage of memory may pass.
+  if (absl::IsInternal(status) && on_failure) std::exchange(on_failure, nullptr)(status);
+}
+
+Parts::~Parts() {
+  {
+    const std::lock_guard lock(health_mutex);
+    for (grpc::HealthCheckServiceInterface* each : std::exchange(health_services, {})) each->Shutdown();
+    on_failure = nullptr;
+  }
+  for (const auto& listener : listeners) listener->StopAccepting();
+  if (grpc != nullptr) grpc->Shutdown(std::chrono::system_clock::now() + kDrainTime);
+  if (health != nullptr) health->Shutdown(std::chrono::system_clock::now());
+}
+
+}  // namespace server
+
+absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& options) {
+  ASSIGN_OR_RETURN(server::Executors executors, server::Executors::Open(options.devices, options.resident));
+  RETURN_IF_ERROR(server::ProbeDevices(executors));
+  auto parts = std::make_unique<server::Parts>(std::move(executors));
+  RETURN_IF_ERROR(parts->lanes.Start());
+  RETURN_IF_ERROR(parts->Listen(options));
+  if (!options.health.empty()) RETURN_IF_ERROR(parts->ServeHealth(options.health));
+  if (!options.metrics.empty()) {
+    ASSIGN_OR_RETURN(proto::Address address, server::ParseEndpoint("metrics", options.metrics));
+    ASSIGN_OR_RETURN(parts->exposer, server::ServeMetrics(address, options.expert_metrics, parts->metrics, parts->sessions.totals()));
+    parts->metrics_address = address.ToString();
+  }
+  parts->SetHealth(absl::OkStatus());
+  const std::lock_guard lock(parts->health_mutex);
+  parts->on_failure = options.on_failure;
   return std::unique_ptr<Server>(new Server(std::move(parts)));
 }
 
 Server::Server(std::unique_ptr<server::Parts> parts) : parts_(std::move(parts)) {}
 
-Server::~Server() { parts_->grpc->Shutdown(std::chrono::system_clock::now() + kDrainTime); }
+Server::~Server() = default;
 
 const std::vector<std::string>& Server::addresses() const { return parts_->addresses; }
+
+const std::string& Server::metrics_address() const { return parts_->metrics_address; }
+
+const std::string& Server::health_address() const { return parts_->health_address; }
 
 absl::Status Server::RunOperator(kernels::Operator& op) {
   ASSIGN_OR_RETURN(const server::Executor* const executor, parts_->executors.For(op, ""));

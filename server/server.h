@@ -2,11 +2,13 @@
 
 #include <absl/status/statusor.h>
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "kernels/engine/operator.h"
+#include "proto/tls.h"
 
 namespace moeroute {
 
@@ -14,15 +16,31 @@ namespace server {
 struct Parts;
 }
 
+// docs/operation.md has more on each.
 struct ServerOptions {
   // Each "unix:PATH" or "HOST:PORT"; port 0 picks a free one. Default: the socket that
-  // Router::Connect() tries by default. TCP has no authentication.
+  // Router::Connect() tries by default.
   std::vector<std::string> listen;
   // Each "cuda:N", a GPU's UUID, "cpu" or "cpu:N". Default: every GPU, else the CPU.
   std::vector<std::string> devices;
   // Serve lanes from a kernel that stays on each GPU while they have traffic. It is quickest, and
   // takes eight multiprocessors. It serves only this process and, under MPS, others.
   bool resident = false;
+
+  // Who may use a Unix socket, beside root and this process's user.
+  std::vector<uint32_t> allow_uids;
+  // With it, TCP clients need a certificate. Off loopback there must be either it or `insecure`.
+  Tls tls;
+  bool insecure = false;
+
+  // Where to serve Prometheus metrics, if anywhere: "HOST:PORT", or "PORT" on loopback.
+  std::string metrics;
+  bool expert_metrics = false;  // Add a series for each expert of each layer.
+  // Likewise for gRPC's health service alone, without TLS.
+  std::string health;
+
+  // Called once, on a thread of the server, if a device fails for good. It must not stop the server.
+  std::function<void(const absl::Status&)> on_failure;
 };
 
 // The routing service, on threads of its own. In a process that uses CUDA it shares the primary
@@ -35,6 +53,9 @@ class Server {
 
   // What it listens on, with ports filled in.
   const std::vector<std::string>& addresses() const;
+  // Likewise. Empty unless they were asked for.
+  const std::string& metrics_address() const;
+  const std::string& health_address() const;
 
   // Runs a call on this process's own pointers, as an RPC would: inputs must be ready, and outputs
   // are on return.

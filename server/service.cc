@@ -1,6 +1,7 @@
 #include "server/service.h"
 
 #include <absl/functional/bind_front.h>
+#include <spdlog/spdlog.h>
 
 #include "kernels/cuda/runtime.h"
 #include "kernels/engine/tensor_memory.h"
@@ -10,6 +11,22 @@
 
 namespace moeroute::server {
 namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr std::chrono::milliseconds kBetweenLooks(5);
+
+// Waits until done(), which waits a moment itself, unless the client stops waiting first.
+absl::Status WhileWanted(const grpc::ServerContext& context, absl::FunctionRef<bool()> done) {
+  do {
+    if (context.deadline() < std::chrono::system_clock::now())
+      return absl::DeadlineExceededError("the deadline passed before the call could run");
+    if (context.IsCancelled()) return absl::CancelledError("the call was cancelled");
+  } while (!done());
+  return absl::OkStatus();
+}
+
+double Seconds(Clock::duration time) { return std::chrono::duration<double>(time).count(); }
 
 absl::Status NeedsSession(std::string_view owner, std::string_view field) {
   return absl::UnauthenticatedError(
@@ -42,16 +59,36 @@ int64_t ConstantBytes(kernels::Operator& op) {
 absl::StatusOr<std::shared_ptr<Session>> Service::SessionOf(Context context,
                                                             const std::string& token,
                                                             std::string_view field) {
-  if (context.peer().starts_with("unix:")) return sessions_.Find(field, token);
-  return absl::PermissionDeniedError(absl::StrCat(
-      field, " must come over a Unix socket, got one over TCP, where tensors are inline"));
+  if (context.peer().starts_with("ipv")) {
+    return absl::PermissionDeniedError(absl::StrCat(
+        field, " must come over a Unix socket, got one over TCP, where tensors are inline"));
+  }
+  ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, sessions_.Find(field, token));
+  ASSIGN_OR_RETURN(const Quota::Lease lease, session->calls.Take());
+  const auto both = std::make_shared<std::pair<std::shared_ptr<Session>, Quota::Lease>>(session, lease);
+  return std::shared_ptr<Session>(both, session.get());
+}
+
+grpc::Status Service::Answer(std::string_view method, absl::FunctionRef<absl::Status()> handle) {
+  const absl::Status status = handle();
+  metrics_.CountCall(method, status.code());
+  if (absl::IsInternal(status)) watchdog_.Alert();
+  if (!status.ok()) {
+    spdlog::log(absl::IsInternal(status) ? spdlog::level::err : spdlog::level::debug,
+                "{} failed: {}", method, status.message());
+  }
+  return proto::ToGrpc(status);
 }
 
 absl::Status Service::Run(Context context, kernels::Operator op, const v1::Call& call,
                           const proto::Message& request, proto::Message& response,
                           std::string& device_uuid) {
+  const Clock::time_point arrived = Clock::now();
   std::shared_ptr<Session> session;
-  if (!call.session_token().empty()) {
+  std::vector<Quota::Lease> leases;
+  if (call.session_token().empty()) {
+    ASSIGN_OR_RETURN(leases.emplace_back(), sessions_.totals().calls.Take());
+  } else {
     ASSIGN_OR_RETURN(session, SessionOf(context, call.session_token(), "call.session_token"));
   }
   std::shared_ptr<kernels::Plan> plan;
@@ -66,6 +103,7 @@ absl::Status Service::Run(Context context, kernels::Operator op, const v1::Call&
   const auto in_response = [&](std::string_view name,
                                const Tensor& shape) -> absl::StatusOr<Tensor> {
     RETURN_IF_ERROR(proto::CountInline(name, shape, inline_bytes));
+    ASSIGN_OR_RETURN(leases.emplace_back(), sessions_.totals().inline_outputs.Take(kernels::DenseBytes(shape)));
     v1::Tensor& message = proto::OutputIn(response, name);
     proto::Describe(shape, message);
     return proto::InlineData(shape, message);
@@ -74,7 +112,18 @@ absl::Status Service::Run(Context context, kernels::Operator op, const v1::Call&
     if (field.role != kernels::Role::kOutput || field.tensor().owner != nullptr) continue;
     ASSIGN_OR_RETURN(field.tensor(), in_response(field.name, field.tensor()));
   }
-  return executor->Run(op, plan.get(), {.allocate = in_response});
+
+  std::unique_lock turn(*executor->turn, std::defer_lock);
+  RETURN_IF_ERROR(WhileWanted(
+      context, [&] { return !executor->device.is_cuda() || turn.try_lock_for(kBetweenLooks); }));
+  const Clock::time_point started = Clock::now();
+  RETURN_IF_ERROR(executor->Run(op, plan.get(), {.allocate = in_response}));
+  const Clock::time_point finished = Clock::now();
+  metrics_.queue_seconds.Observe(Seconds(started - arrived));
+  metrics_.run_seconds.Observe(Seconds(finished - started));
+  if (session != nullptr) session->traffic->Add(finished - arrived);
+  metrics_.load.Count(op, *executor);
+  return absl::OkStatus();
 }
 
 absl::Status Service::Handle(Context /*context*/, const v1::ListDevicesRequest& /*request*/,
@@ -131,8 +180,7 @@ absl::Status Service::Handle(Context context, const v1::ReleaseBufferRequest& re
   ASSIGN_OR_RETURN(std::shared_ptr<Buffer> buffer, session->buffers.Remove(request.buffer_id()));
   const std::future<void> unmapped = buffer->unmapped.get_future();
   buffer.reset();
-  unmapped.wait();
-  return absl::OkStatus();
+  return WhileWanted(context, [&] { return unmapped.wait_for(kBetweenLooks) == std::future_status::ready; });
 }
 
 absl::Status Service::Handle(Context context, const v1::CreatePlanRequest& request,
@@ -159,7 +207,11 @@ absl::Status Service::Handle(Context context, const v1::UpdatePlanRequest& reque
       kernels::Operator op,
       proto::Decode(request.operation(), absl::bind_front(ResolveBuffer, session.get())));
   ASSIGN_OR_RETURN(const Executor* const executor, executors_.For(op, ""));
-  return plan->Update(std::move(op), executor->Borrow().get());
+  std::vector<std::shared_ptr<CUstream_st>> borrowed;
+  kernels::Plan::Streams streams;
+  for (const Executor& each : executors_.all())
+    streams[each.device.cuda_ordinal] = borrowed.emplace_back(each.Borrow()).get();
+  return plan->Update(std::move(op), executor->stream.get(), streams);
 }
 
 absl::Status Service::Handle(Context context, const v1::ReleasePlanRequest& request,
@@ -172,6 +224,22 @@ absl::Status Service::Handle(Context context, const v1::OpenLaneRequest& request
                              v1::OpenLaneResponse& /*response*/) {
   ASSIGN_OR_RETURN(const auto session, SessionOf(context, request.session_token()));
   return lanes_.Open(*session, request);
+}
+
+absl::Status Service::Handle(Context /*context*/, const v1::GetActivityRequest& /*request*/,
+                             v1::GetActivityResponse& response) {
+  ASSIGN_OR_RETURN(const Quota::Lease lease, sessions_.totals().calls.Take());
+  metrics_.load.Read(response);
+  for (const std::shared_ptr<Session>& session : sessions_.All()) {
+    v1::GetActivityResponse::Session& entry = *response.add_sessions();
+    entry.set_id(session->id);
+    entry.set_pid(session->pid);
+    entry.set_calls(session->traffic->calls);
+    entry.set_timed_calls(session->traffic->timed_calls);
+    entry.set_nanoseconds(session->traffic->nanoseconds);
+    entry.set_fallbacks(session->traffic->fallbacks);
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace moeroute::server

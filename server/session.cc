@@ -17,28 +17,11 @@ uint64_t NextId() {
 template <class T>
 absl::StatusOr<uint64_t> Table<T>::Add(
     uint64_t bytes, absl::FunctionRef<absl::StatusOr<std::shared_ptr<T>>()> make) {
-  std::unique_lock lock(mutex_);
-  if (entries_.size() >= max_count_) {
-    return absl::ResourceExhaustedError(absl::StrFormat(
-        "a session must have at most %d %s, and this one has that many", max_count_, plural_));
-  }
-  if (bytes > max_bytes_ - bytes_) {
-    return absl::ResourceExhaustedError(
-        absl::StrFormat("a session's %s must have at most %d bytes, got %d on top of %d", plural_,
-                        max_bytes_, bytes, bytes_));
-  }
+  ASSIGN_OR_RETURN(Quota::Lease lease, quota_.Take(bytes));
+  ASSIGN_OR_RETURN(std::shared_ptr<T> object, make());
   const uint64_t id = NextId();
-  entries_[id].bytes = bytes;
-  bytes_ += bytes;
-  lock.unlock();
-  absl::StatusOr<std::shared_ptr<T>> object = make();
-  lock.lock();
-  if (!object.ok()) {
-    entries_.erase(id);
-    bytes_ -= bytes;
-    return object.status();
-  }
-  entries_[id].object = *std::move(object);
+  const std::lock_guard lock(mutex_);
+  entries_[id] = {std::move(object), std::move(lease)};
   return id;
 }
 
@@ -46,9 +29,9 @@ template <class T>
 absl::StatusOr<std::shared_ptr<T>> Table<T>::Find(uint64_t id, std::string_view owner) {
   const std::lock_guard lock(mutex_);
   const auto entry = entries_.find(id);
-  if (entry != entries_.end() && entry->second.object != nullptr) return entry->second.object;
+  if (entry != entries_.end()) return entry->second.object;
   return absl::NotFoundError(absl::StrFormat("%s%s%s must name one of this session's %s, got %d",
-                                             owner, owner.empty() ? "" : ".", field_, plural_, id));
+                                             owner, owner.empty() ? "" : ".", field_, quota_.plural(), id));
 }
 
 template <class T>
@@ -60,7 +43,6 @@ absl::StatusOr<std::shared_ptr<T>> Table<T>::Remove(uint64_t id) {
     lock.unlock();
     return Find(id);
   }
-  bytes_ -= entry.mapped().bytes;
   return std::move(entry.mapped().object);
 }
 
@@ -69,18 +51,30 @@ template class Table<Buffer>;
 template class Table<kernels::Plan>;
 template class Table<ServedLane>;
 
-Session::Session(memory::Descriptor connection)
-    : token(proto::NewSecret()),
+Session::Session(memory::Descriptor connection, pid_t client, Quota::Lease place, Totals& totals)
+    : lease(std::move(place)),
+      id(NextId()),
+      pid(client),
+      token(proto::NewSecret()),
       socket(std::make_shared<memory::Descriptor>(std::move(connection))),
-      descriptors("descriptor_id", "unused descriptors", proto::kMaxPendingDescriptors, 0),
-      buffers("buffer_id", "buffers", proto::kMaxBuffers, proto::kMaxBufferBytes),
-      plans("plan_id", "plans", proto::kMaxPlans, proto::kMaxPlanBytes),
-      lanes("", "lanes", proto::kMaxLanes, proto::kMaxBufferBytes) {}
+      calls(totals.calls.plural(), proto::kSessionLimits.calls, &totals.calls),
+      descriptors("descriptor_id", proto::kSessionLimits.descriptors, totals.descriptors),
+      buffers("buffer_id", proto::kSessionLimits.buffers, totals.buffers),
+      plans("plan_id", proto::kSessionLimits.plans, totals.plans),
+      lanes("", proto::kSessionLimits.lanes, totals.lanes) {}
 
-std::shared_ptr<Session> Sessions::Open(memory::Descriptor connection) {
-  auto session = std::make_shared<Session>(std::move(connection));
+absl::StatusOr<std::shared_ptr<Session>> Sessions::Open(memory::Descriptor& connection, pid_t client) {
+  ASSIGN_OR_RETURN(Quota::Lease place, totals_.sessions.Take());
+  auto session = std::make_shared<Session>(std::move(connection), client, std::move(place), totals_);
   const std::lock_guard lock(mutex_);
   return by_token_[session->token] = session;
+}
+
+std::vector<std::shared_ptr<Session>> Sessions::All() {
+  const std::lock_guard lock(mutex_);
+  std::vector<std::shared_ptr<Session>> all;
+  for (const auto& [token, session] : by_token_) all.push_back(session);
+  return all;
 }
 
 void Sessions::Close(const Session& session) {

@@ -4,6 +4,7 @@
 #include <absl/functional/function_ref.h>
 
 #include <atomic>
+#include <chrono>
 #include <future>
 #include <memory>
 #include <mutex>
@@ -11,6 +12,7 @@
 
 #include "kernels/engine/plan.h"
 #include "memory/region.h"
+#include "server/quota.h"
 #include "server/reaper.h"
 #include "server/tickets.h"
 
@@ -18,14 +20,14 @@ namespace moeroute::server {
 
 class ServedLane;
 
-// A session's objects of one kind, within a limit on their number and their bytes. Thread-safe.
+// A session's objects of one kind, within a quota. Thread-safe.
 // Ids are unique in the process, so another session's is simply not found.
 template <class T>
 class Table {
  public:
-  // `field` is what requests call an id, and `plural` what they are.
-  Table(std::string_view field, std::string_view plural, uint64_t max_count, uint64_t max_bytes)
-      : field_(field), plural_(plural), max_count_(max_count), max_bytes_(max_bytes) {}
+  // `field` is what requests call an id.
+  Table(std::string_view field, proto::Limit limit, Quota& total)
+      : field_(field), quota_(total.plural(), limit, &total) {}
 
   // Calls `make` only if there is room.
   absl::StatusOr<uint64_t> Add(uint64_t bytes,
@@ -36,17 +38,14 @@ class Table {
 
  private:
   struct Entry {
-    std::shared_ptr<T> object;  // Null while it is being made.
-    uint64_t bytes;
+    std::shared_ptr<T> object;
+    Quota::Lease lease;
   };
 
   std::string_view field_;
-  std::string_view plural_;
-  uint64_t max_count_;
-  uint64_t max_bytes_;
+  Quota quota_;
   std::mutex mutex_;
   absl::flat_hash_map<uint64_t, Entry> entries_;
-  uint64_t bytes_ = 0;
 };
 
 // A client's memory. Members go in reverse order, so both signals follow the unmapping.
@@ -57,12 +56,42 @@ struct Buffer {
   bool on_peer = false;  // region.device only reaches it.
 };
 
+// What all sessions use together.
+struct Totals {
+  Quota sessions{"sessions", proto::kSessions};
+  Quota descriptors{"unused descriptors", proto::kServerLimits.descriptors};
+  Quota buffers{"buffers", proto::kServerLimits.buffers};
+  Quota plans{"plans", proto::kServerLimits.plans};
+  Quota lanes{"lanes", proto::kServerLimits.lanes};
+  Quota calls{"calls in flight", proto::kServerLimits.calls};
+  Quota inline_outputs{"inline outputs", proto::kInlineOutputs};
+};
+
+// A session's, as in GetActivityResponse.
+struct Traffic {
+  void Add(std::chrono::nanoseconds time) {
+    ++calls;
+    ++timed_calls;
+    nanoseconds += time.count();
+  }
+
+  std::atomic<uint64_t> calls = 0;
+  std::atomic<uint64_t> timed_calls = 0;
+  std::atomic<uint64_t> nanoseconds = 0;
+  std::atomic<uint64_t> fallbacks = 0;
+};
+
 // What one connection to the session socket owns. Calls in flight keep what they use alive.
 struct Session {
-  explicit Session(memory::Descriptor connection);
+  Session(memory::Descriptor connection, pid_t client, Quota::Lease place, Totals& totals);
 
+  const Quota::Lease lease;
+  const uint64_t id;
+  const pid_t pid;
   const std::string token;
   const std::shared_ptr<memory::Descriptor> socket;
+  const std::shared_ptr<Traffic> traffic = std::make_shared<Traffic>();
+  Quota calls;
   Table<memory::Descriptor> descriptors;
   Table<Buffer> buffers;
   Table<kernels::Plan> plans;
@@ -72,14 +101,18 @@ struct Session {
 // The live sessions. Thread-safe.
 class Sessions {
  public:
-  std::shared_ptr<Session> Open(memory::Descriptor connection);
+  // Takes the connection, unless there is no room.
+  absl::StatusOr<std::shared_ptr<Session>> Open(memory::Descriptor& connection, pid_t client);
   void Close(const Session& session);
   absl::StatusOr<std::shared_ptr<Session>> Find(std::string_view field, const std::string& token);
+  std::vector<std::shared_ptr<Session>> All();
 
+  Totals& totals() { return totals_; }
   Reaper& reaper() { return reaper_; }
   Tickets& tickets() { return tickets_; }
 
  private:
+  Totals totals_;
   Tickets tickets_;
   Reaper reaper_;
   std::mutex mutex_;

@@ -34,6 +34,7 @@ cc_test(
     deps = [
         ":support",
         "//server",
+        "//server:command",
         "@conda//:gtest",
         "@conda//:hwy",
     ],

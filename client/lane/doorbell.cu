@@ -92,6 +92,7 @@ __global__ void __launch_bounds__(kThreads)
     doorbell.state->protocol = protocol;
     doorbell.state->falls_back = !outcome.routed;
     merge.missing = outcome.missing;
+    if (!outcome.routed) protocol.ReportFallback(*doorbell.mailbox);
     if (!outcome.routed && outcome.missing == 0 && doorbell.fall_back_to_no_rows)
       *reinterpret_cast<int32_t*>(doorbell.inputs) = 0;
   }

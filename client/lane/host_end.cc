@@ -57,6 +57,7 @@ class HostEnd : public LaneEnd {
       std::copy_n(slot_, frame.output_bytes, frame.call.out.weights.as<char>());
       return absl::OkStatus();
     }
+    state_.protocol.ReportFallback(mailbox_);
     gathering_.TakeAll(state_.merge.step, state_.merge.missing);
     if (options_.on_timeout == OnTimeout::kInvalid && state_.merge.missing == 0)
       *frame.call.live_rows.as<int32_t>() = 0;

@@ -1,31 +1,50 @@
 load("@rules_cc//cc:defs.bzl", "cc_binary")
 
-SOURCES = glob([
-    "moeroute/*.py",
-    "moeroute/*.pyi",
-]) + ["moeroute/py.typed"]
+ABIS = [
+    "abi3",
+    "cpython-311-x86_64-linux-gnu",
+]
 
-cc_binary(
-    name = "moeroute/_native.so",
-    srcs = glob([
-        "*.cc",
-        "*.h",
-    ]),
-    copts = ["-fvisibility=hidden"],
-    linkopts = ["-Wl,--exclude-libs,ALL"],
-    linkshared = True,
-    deps = [
-        "//client",
-        "//server",
-        "@conda//:nanobind",
-    ],
-)
+SOURCES = glob([
+    "moeroute/**/*.py",
+    "moeroute/*.pyi",
+]) + [
+    "moeroute/py.typed",
+    "moeroute/_native.abi3.so",
+]
+
+# Only the wheel has the second.
+[
+    cc_binary(
+        name = "moeroute/_native.%s.so" % abi,
+        srcs = glob([
+            "*.cc",
+            "*.h",
+        ]),
+        copts = ["-fvisibility=hidden"],
+        linkopts = ["-Wl,--exclude-libs,ALL"],
+        linkshared = True,
+        tags = [] if abi == "abi3" else ["manual"],
+        deps = [
+            "//client",
+            "//server",
+            "@conda//:nanobind_" + abi,
+        ],
+    )
+    for abi in ABIS
+]
 
 # The importable package is bazel-bin/client/python/site/moeroute.
 genrule(
     name = "python",
-    srcs = SOURCES + ["moeroute/_native.so"],
-    outs = ["site/" + file for file in SOURCES + ["moeroute/_native.so"]],
-    cmd = "cp $(SRCS) $(RULEDIR)/site/moeroute",
+    srcs = SOURCES + [
+        "//proto:routing.proto",
+        "//server:moeroute-server",
+    ],
+    outs = ["site/" + file for file in SOURCES] + [
+        "site/moeroute/routing.proto",
+        "site/moeroute/moeroute-server",
+    ],
+    cmd = "from=($(SRCS)); to=($(OUTS)); for i in $${!from[@]}; do cp $${from[i]} $${to[i]}; done",
     visibility = ["//:product"],
 )

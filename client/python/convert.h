@@ -26,10 +26,10 @@ Tensor ToTensor(std::string_view name, nb::handle array, bool writable);
 // `values` is keyed by field name. None leaves the default.
 kernels::Operator ToOperator(std::string_view name, const nb::dict& values);
 
-// The members of a RouterConfig by name. An enumerator is its name, or None if not given.
 // (an object with __dlpack__, the name of its dtype), as ToTensor() takes. bfloat16 goes as int16.
 nb::tuple FromTensor(const Tensor& tensor);
 
+// The members of a RouterConfig by name. An enumerator is its name, or None if not given.
 nb::dict FromConfig(const RouterConfig& config);
 
 }  // namespace moeroute::python

@@ -1,14 +1,23 @@
 // moeroute._native. Every call into the client or the server is made without the GIL: they may
 // wait, and a thread that drops an array while holding one of their locks needs it.
 #include <absl/strings/strip.h>
+#include <google/protobuf/util/json_util.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 #include <unistd.h>
 
+#include "client/doctor.h"
+#include "client/fork_guard.h"
 #include "client/lane.h"
+#include "client/link.h"
+#include "client/python/torch_ops.h"
+#include "proto/pem.h"
 #include "client/python/convert.h"
 #include "client/router.h"
 #include "server/server.h"
@@ -67,6 +76,7 @@ CallOptions ToOptions(nb::handle empty, uintptr_t stream, int gpu) {
 
 Route ToRoute(const nb::dict& values) { return std::get<Route>(ToOperator("Route", values)); }
 
+using TlsFiles = std::array<std::string, 3>;
 using HeldPlan = Held<Plan<Route>>;
 using HeldRouter = Held<Router>;
 
@@ -105,9 +115,14 @@ void BindRouter(nb::module_& module) {
            })
       .def("close", [](const HeldRouter& self) { WithoutGil([&] { self.value->Close(); }); });
   module.def("local", [] { return HeldRouter(Router::Local()); });
-  module.def("connect", [](const std::string& address, double timeout, const std::string& uuid) {
-    return HeldRouter(OrRaise(
-        WithoutGil([&] { return Router::Connect(address, {absl::Seconds(timeout), uuid}); })));
+  module.def("connect", [](const std::string& address, double timeout, const std::string& uuid, const TlsFiles& tls) {
+    const ConnectOptions options = {absl::Seconds(timeout), uuid, {tls[0], tls[1], tls[2]}};
+    return HeldRouter(OrRaise(WithoutGil([&] { return Router::Connect(address, options); })));
+  });
+  // Checks a call and makes its outputs, for another provider to fill.
+  module.def("prepare", [](std::string_view name, const nb::dict& values, nb::handle empty) {
+    kernels::Operator op = ToOperator(name, values);
+    OrRaise(kernels::PrepareCall(op, ToOptions(empty, 0, -1)));
   });
 }
 
@@ -199,12 +214,48 @@ void BindSource(nb::module_& module) {
 void BindServer(nb::module_& module) {
   using HeldServer = Held<OwnServer>;
   nb::class_<HeldServer>(module, "Server").def("close", &HeldServer::Drop);
-  module.def("serve",
-             [](const std::vector<std::string>& listen, const std::vector<std::string>& devices, bool resident) {
-               std::unique_ptr<Server> server =
-                   OrRaise(WithoutGil([&] { return Server::Start({listen, devices, resident}); }));
-               const std::vector<std::string> addresses = server->addresses();
-               return nb::make_tuple(HeldServer(OwnServer(std::move(server))), addresses);
+  module.def("serve", [](const std::vector<std::string>& listen, const std::vector<std::string>& devices,
+                         bool resident, const std::vector<uint32_t>& allow_uids, const TlsFiles& tls, bool insecure,
+                         const std::string& metrics, bool expert_metrics) {
+    const ServerOptions options = {listen, devices, resident, allow_uids, {tls[0], tls[1], tls[2]}, insecure, metrics, expert_metrics};
+    std::unique_ptr<Server> server = OrRaise(WithoutGil([&] { return Server::Start(options); }));
+    const Server& started = *server;
+    return nb::make_tuple(HeldServer(OwnServer(std::move(server))), started.addresses(), started.metrics_address());
+  });
+}
+
+absl::StatusOr<std::string> ActivityAsJson(const std::string& address, const Tls& files) {
+  RETURN_IF_ERROR(client::RefuseIfForked());
+  ASSIGN_OR_RETURN(const proto::Address parsed, proto::Address::Parse(address));
+  ASSIGN_OR_RETURN(const Tls pem, files.given() ? proto::ReadPem(files) : Tls());
+  client::Link link(parsed, absl::Seconds(5), pem);
+  RETURN_IF_ERROR(link.Open());
+  ASSIGN_OR_RETURN(const auto activity, link.Call(&client::Stub::GetActivity, v1::GetActivityRequest()));
+  std::string json;
+  RETURN_IF_ERROR(google::protobuf::util::MessageToJsonString(
+      activity, &json,
+      {.always_print_fields_with_no_presence = true, .preserve_proto_field_names = true, .unquote_int64_if_possible = true}));
+  return json;
+}
+
+// For the commands, and for moeroute.ops.
+void BindTools(nb::module_& module) {
+  module.def("activity", [](const std::string& address, const TlsFiles& tls) {
+    return OrRaise(WithoutGil([&] { return ActivityAsJson(address, {tls[0], tls[1], tls[2]}); }));
+  });
+  module.def("examine", [](const std::optional<std::string>& address) {
+    nb::list findings;
+    for (const auto& [name, status, detail, cure] :
+         WithoutGil([&] { return address ? client::ExamineServer(*address) : client::ExamineNode(); })) {
+      findings.append(nb::make_tuple(name, status, detail, cure));
+    }
+    return findings;
+  }, nb::arg("address").none());
+  module.def("implement_torch_op",
+             [](const std::string& library, const std::string& name, const std::string& operation,
+                const decltype(TorchOp::arguments)& arguments, const decltype(TorchOp::derived)& derived,
+                const std::vector<std::string>& results) {
+               Raise(ImplementTorchOp(library, {name, operation, arguments, derived, results}));
              });
 }
 
@@ -217,6 +268,7 @@ NB_MODULE(_native, module) {
   BindLane(module);
   BindSource(module);
   BindServer(module);
+  BindTools(module);
   module.def(
       "read_config",
       [](const nb::bytes& path, std::optional<int64_t> layer) {

@@ -31,13 +31,18 @@ class CpuBackend : public Backend {
   }
 };
 
+Backend*& Cpu() {
+  static Backend* backend = new CpuBackend;
+  return backend;
+}
+
 }  // namespace
 
 absl::StatusOr<Backend*> Backend::For(Device device) {
-  if (device.is_cuda()) return CudaBackendFor(device);
-  static auto* const kCpu = new CpuBackend;
-  return kCpu;
+  return device.is_cuda() ? CudaBackendFor(device) : Cpu();
 }
+
+void Backend::ReplaceCpu(Backend* backend) { Cpu() = backend; }
 
 absl::StatusOr<Pipeline> Backend::PipelineOf(const Operator& op) {
   Pipeline pipeline;

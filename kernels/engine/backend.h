@@ -16,6 +16,9 @@ class Backend {
   // The first call for a GPU loads every kernel onto it.
   static absl::StatusOr<Backend*> For(Device device);
 
+  // For tests that inject faults, before any call. `backend` is never freed.
+  static void ReplaceCpu(Backend* backend);
+
   Backend(const Backend&) = delete;
   Backend& operator=(const Backend&) = delete;
   virtual ~Backend() = default;

@@ -30,6 +30,24 @@ absl::Status CheckTables(Operator& op) {
   return CheckCall(op, FieldsOf(op).GivenTensors(), Checker::Tables::kCheckAll).status();
 }
 
+constexpr int64_t kPackedRow = 256;  // Divides SlotBytes().
+
+// A call's constants, which are in host memory, one after another.
+absl::StatusOr<Tensor> PackConstants(Operator& op) {
+  const FieldList tensors = FieldsOf(op).GivenTensors();
+  int64_t bytes = 0;
+  for (const Field& field : tensors)
+    bytes += field.role == Role::kConstant ? SlotBytes(field.tensor()) : 0;
+  ASSIGN_OR_RETURN(Tensor packed, Allocate(Tensor::Matrix(DType::kUint8, bytes / kPackedRow, kPackedRow), Device::Cpu()));
+  char* next = packed.as<char>();
+  for (const Field& field : tensors) {
+    if (field.role != Role::kConstant) continue;
+    RETURN_IF_ERROR(Copy(field.tensor(), DenseAt(field.tensor(), next, Device::Cpu()), nullptr));
+    next += SlotBytes(field.tensor());
+  }
+  return packed;
+}
+
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Plan>> Plan::Create(Operator prototype, Stream stream) {
@@ -97,13 +115,16 @@ absl::Status Plan::Bind(Operator& call) {
 absl::Status Plan::UseCopies(Device gpu, Operator& call) {
   ASSIGN_OR_RETURN(Backend* const backend, Backend::For(gpu));
   const std::lock_guard lock(copies_mutex_);
+  if (!copies_.contains(gpu.cuda_ordinal)) {
+    ASSIGN_OR_RETURN(const Tensor packed, PackConstants(call));
+    ASSIGN_OR_RETURN(const Tensor copy, backend->Upload(packed));
+    copies_[gpu.cuda_ordinal] = copy;
+  }
+  char* next = copies_[gpu.cuda_ordinal].as<char>();
   for (const Field& field : FieldsOf(call).GivenTensors()) {
     if (field.role != Role::kConstant) continue;
-    const std::pair key(gpu.cuda_ordinal, field.name);
-    if (!copies_.contains(key)) {
-      ASSIGN_OR_RETURN(copies_[key], backend->Upload(field.tensor()));
-    }
-    field.tensor() = copies_[key];
+    field.tensor() = DenseAt(field.tensor(), next, gpu);
+    next += SlotBytes(field.tensor());
   }
   return absl::OkStatus();
 }
@@ -150,7 +171,7 @@ absl::Status Plan::LoadOnto(Device device) {
   return backend->PipelineOf(call).status();
 }
 
-absl::Status Plan::Update(Operator changes, Stream stream) {
+absl::Status Plan::Update(Operator changes, Stream stream, const Streams& streams) {
   const std::lock_guard lock(mutex_);
   RETURN_IF_ERROR(CheckParameters(changes));
   Operator updated = prototype_;
@@ -170,14 +191,14 @@ absl::Status Plan::Update(Operator changes, Stream stream) {
     ASSIGN_OR_RETURN(kept, Clone(fresh, Device::Cpu(), stream));
   }
   RETURN_IF_ERROR(CheckTables(updated));
-  for (const auto& [key, copy] : copies_) {
-    if (changed.Find(key.second) == nullptr) continue;
-    RETURN_IF_ERROR(RefuseCapture(copy.device, stream, "updating a plan"));
-    RETURN_IF_ERROR(Synchronize(copy.device, stream));
-    // `stream` may be another GPU's.
-    ASSIGN_OR_RETURN(const std::shared_ptr<CUstream_st> own, NewStream(copy.device));
-    RETURN_IF_ERROR(Copy(fields.Find(key.second)->tensor(), copy, own.get()));
-    RETURN_IF_ERROR(Synchronize(copy.device, own.get()));
+  ASSIGN_OR_RETURN(const Tensor packed, PackConstants(updated));
+  for (const auto& [ordinal, copy] : copies_) {
+    Stream order = streams.contains(ordinal) ? streams.at(ordinal) : stream;
+    RETURN_IF_ERROR(RefuseCapture(copy.device, order, "updating a plan"));
+    // A copy that waited for the stream would hold up an embedded server.
+    RETURN_IF_ERROR(Synchronize(copy.device, order));
+    RETURN_IF_ERROR(Copy(packed, copy, order));
+    RETURN_IF_ERROR(Synchronize(copy.device, order));
   }
   prototype_ = std::move(updated);
   ++version_;

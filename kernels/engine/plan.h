@@ -40,9 +40,11 @@ class Plan {
   // Does now the loading and copying that the first call on a GPU would.
   absl::Status LoadOnto(Device device);
 
-  // Replaces the constants that `changes` has by others of the same dtype and shape. Waits for
-  // `stream` first. Copies on GPUs keep their addresses, so captured graphs see the new values.
-  absl::Status Update(Operator changes, Stream stream);
+  // Replaces the constants that `changes` has by others of the same dtype and shape. On each GPU
+  // that is one copy, in the order of its stream, to the same addresses: so a captured graph sees
+  // the new values, and no step on that stream sees a mixture. GPUs that `streams` lacks use `stream`.
+  using Streams = absl::flat_hash_map<int, Stream>;  // By ordinal.
+  absl::Status Update(Operator changes, Stream stream, const Streams& streams = {});
 
   // With inputs of no rows, and constants in host memory.
   Operator Prototype();
@@ -63,7 +65,7 @@ class Plan {
   Operator prototype_;
   uint64_t version_ = 1;  // Of its constants.
   std::mutex copies_mutex_;
-  absl::flat_hash_map<std::pair<int, std::string_view>, Tensor> copies_;  // By GPU and field.
+  absl::flat_hash_map<int, Tensor> copies_;  // By GPU: all the constants, one after another.
 };
 
 }  // namespace moeroute::kernels

@@ -39,6 +39,7 @@ void ListFields(Route& op, FieldList& fields) {
   fields.Parameter("dispatch_plan", op.dispatch_plan);
   fields.Parameter("block_size", op.block_size);
   fields.Parameter("map_after", op.map_after);
+  fields.Parameter("layer", op.layer);
 
   fields.Output("out.weights", op.out.weights);
   fields.Output("out.ids", op.out.ids);

@@ -51,6 +51,9 @@ struct Route {
   Tensor expert_map;
   bool map_after = false;
 
+  // Under which layer a server counts the load. By default a plan's place in its lane, or none.
+  int64_t layer = -1;
+
   // Those of a stage that did not run are not given.
   struct Outputs {
     Tensor weights;

@@ -10,8 +10,8 @@ namespace moeroute::server {
 // Opens lanes, and gives each to the poller of its device. Thread-safe.
 class Lanes {
  public:
-  Lanes(const Executors& executors, Sessions& sessions)
-      : executors_(executors), sessions_(sessions) {}
+  Lanes(const Executors& executors, Sessions& sessions, Metrics& metrics)
+      : executors_(executors), sessions_(sessions), metrics_(metrics) {}
 
   // Once, first.
   absl::Status Start();
@@ -22,6 +22,7 @@ class Lanes {
 
   const Executors& executors_;
   Sessions& sessions_;
+  Metrics& metrics_;
   std::map<const Executor*, std::unique_ptr<LanePoller>> on_gpus_;
   std::vector<std::unique_ptr<LanePoller>> on_cpu_;  // One for each CPU device, or else one.
 };

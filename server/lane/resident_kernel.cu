@@ -17,6 +17,7 @@ struct Job {
   FusedLayout layout;
   SelectArgs select;
   GroupStages groups;
+  Tally tally;
 };
 
 struct Pick {
@@ -150,6 +151,9 @@ __global__ void __launch_bounds__(kMaxGroupWarps* kWarpSize)
           {++seat.answered, static_cast<uint32_t>(proto::Verdict::kRoutedByResident)});
     }
     __syncwarp();
+    // The scanner has no part in this.
+    const int counter = blockIdx.x * blockDim.x + threadIdx.x - kWarpSize;
+    if (counter >= 0) shared.job.tally.Count(counter, gridDim.x * blockDim.x - kWarpSize);
   }
 
   if (keeps_a_seat) {
@@ -167,11 +171,11 @@ __global__ void __launch_bounds__(kMaxGroupWarps* kWarpSize)
 int64_t JobBytes() { return sizeof(Job); }
 
 std::vector<char> MakeJob(uint32_t content, const SelectArgs& select, const GroupStages& groups,
-                          const GpuInfo& gpu) {
+ const Tally& tally, const GpuInfo& gpu) {
   const auto layout =
       FusedLayout::For(select, groups, gpu, BlocksOn(gpu), kMaxGroupWarps, kTablesOffset);
   if (!layout) return {};
-  const Job job = {Job::TagOf(content), *layout, select, groups};
+  const Job job = {Job::TagOf(content), *layout, select, groups, tally};
   return {reinterpret_cast<const char*>(&job), reinterpret_cast<const char*>(&job + 1)};
 }
 

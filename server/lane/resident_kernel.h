@@ -11,6 +11,7 @@
 #include "kernels/group/group.h"
 #include "kernels/select/select.h"
 #include "proto/mailbox.h"
+#include "server/lane/tally.h"
 
 namespace moeroute::server {
 
@@ -45,7 +46,7 @@ struct Roster {
 int64_t JobBytes();
 // Empty for a step that is too large.
 std::vector<char> MakeJob(uint32_t content, const kernels::SelectArgs& select,
-                          const kernels::GroupStages& groups, const kernels::GpuInfo& gpu);
+                          const kernels::GroupStages& groups, const Tally& tally, const kernels::GpuInfo& gpu);
 
 cudaError_t LoadResidentKernel(const kernels::GpuInfo& gpu);
 cudaError_t LaunchResident(Roster* roster, int seats, uint32_t number, const kernels::Queue& queue);

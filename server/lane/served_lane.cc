@@ -55,7 +55,11 @@ absl::Status ServedLane::Attach() {
   }
   RETURN_IF_ERROR(data.Slice("the lane's data", 0, layout.bytes()).status());
 
-  for (const auto& plan : layout.plans()) RETURN_IF_ERROR(plan->LoadOnto(device_));
+  for (const auto& plan : layout.plans()) {
+    RETURN_IF_ERROR(plan->LoadOnto(device_));
+    const Route route = std::get<Route>(plan->Prototype());
+    tallies_.push_back(details_.metrics.load.For(route, std::ssize(tallies_), device_));
+  }
   ASSIGN_OR_RETURN(pinned_.emplace_back(), memory::SeenFrom(device_, data));
   char* const start = pinned_.back().as<char>();
   header_ = reinterpret_cast<proto::DataHeader*>(start);
@@ -74,6 +78,7 @@ absl::Status ServedLane::Attach() {
   ASSIGN_OR_RETURN(const Tensor answer,
                    kernels::Clone(Tensor::Vector(DType::kInt64, 1, &header_->answer, device_),
                                   Device::Cpu(), queue_.stream));
+  seen_at_ = std::chrono::steady_clock::now();
   seen_ = answered_ = *answer.as<uint64_t>() >> 32;
   return absl::OkStatus();
 }
@@ -96,12 +101,17 @@ absl::Status ServedLane::MakeSeat() {
   return Queue([&] { return cudaMemsetAsync(jobs_.data, 0, jobs_.size(), queue_.stream); });
 }
 
+absl::StatusOr<std::optional<Verdict>> ServedLane::RunFrame(const proto::Frame& frame, uint32_t plan) {
+  RETURN_IF_ERROR(frame.Run(queue_.stream));
+  tally_ = Load::WithOutputs(tallies_[plan], frame.call.out);
+  return Verdict::kRouted;
+}
+
 absl::StatusOr<std::optional<Verdict>> ServedLane::Run(proto::Step step) {
   if (mailbox().paused.Load().content != 0) return Verdict::kDeclined;
   if (!host_rings_.empty()) return RunMerged(step.plan);
   ASSIGN_OR_RETURN(const proto::Frame* const frame, details_.layout.FrameOf(step));
-  RETURN_IF_ERROR(frame->Run(queue_.stream));
-  return Verdict::kRouted;
+  return RunFrame(*frame, step.plan);
 }
 
 absl::StatusOr<std::optional<Verdict>> ServedLane::RunMerged(uint32_t plan) {
@@ -125,11 +135,11 @@ absl::StatusOr<std::optional<Verdict>> ServedLane::RunMerged(uint32_t plan) {
   } else {
     on_host.TakeAll(number, 0);
   }
-  RETURN_IF_ERROR(frame->Run(queue_.stream));
-  return Verdict::kRouted;
+  return RunFrame(*frame, step.plan);
 }
 
 bool ServedLane::Serve(proto::Word::Value request) {
+  tally_ = {};
   const auto verdict = Run(std::bit_cast<proto::Step>(request.content));
   if (verdict.ok() && !*verdict) return false;
   answered_ = request.sequence;
@@ -137,20 +147,36 @@ bool ServedLane::Serve(proto::Word::Value request) {
       answered_, static_cast<uint32_t>(verdict.ok() ? **verdict : Verdict::kRefused)};
   absl::Status status = verdict.status();
   if (device_.is_cuda()) {
-    status.Update(Queue([&] { return LaunchAnswer(&header_->answer, answer, queue_); }));
+    status.Update(Queue([&] { return LaunchAnswer(&header_->answer, answer, tally_, queue_); }));
   } else {
     header_->answer.Store(answer);
+    tally_.Count(0, 1);
   }
+  details_.traffic->Add(std::chrono::steady_clock::now() - seen_at_);
+  details_.metrics.lane_steps.Increment();
+  if (!status.ok()) details_.metrics.lane_refusals.Increment();
   if (!status.ok() && !std::exchange(warned_, true))
     spdlog::warn("a lane's request failed: {}", status.message());
   return true;
 }
 
+void ServedLane::CountFallbacks() {
+  const uint32_t total = mailbox().fallbacks.Load().content;
+  const uint32_t fresh = total - mailbox().fallbacks_seen.Load().content;
+  if (fresh == 0) return;
+  mailbox().fallbacks_seen.Store({0, total});
+  details_.traffic->fallbacks += fresh;
+  details_.metrics.lane_fallbacks.Increment(fresh);
+}
+
 ServedLane::News ServedLane::Poll() {
   const proto::Word::Value request = mailbox().request.Load();
+  const bool is_new = request.sequence != std::exchange(seen_, request.sequence);
+  if (is_new) seen_at_ = std::chrono::steady_clock::now();
   // A resident kernel may have answered a request that the mailbox does not show yet.
-  const bool open = !lent_ && answered_ - request.sequence > 1;
-  return {request.sequence != std::exchange(seen_, request.sequence), open && Serve(request)};
+  const bool served = !lent_ && answered_ - request.sequence > 1 && Serve(request);
+  CountFallbacks();
+  return {is_new, served};
 }
 
 Seat ServedLane::Lend() {
@@ -161,19 +187,21 @@ Seat ServedLane::Lend() {
 
 void ServedLane::TakeBack(const Seat& seat) {
   lent_ = false;
-  answered_ = seat.answered;
+  const uint32_t steps = seat.answered - std::exchange(answered_, seat.answered);
+  details_.traffic->calls += steps;
+  details_.metrics.lane_steps.Increment(steps);
   if (!seat.has_unserved) return;
   Serve({answered_ + 1, seat.unserved});
   StoreJob(seat.unserved).IgnoreError();  // Such a step is served here again.
 }
 
 absl::Status ServedLane::StoreJob(uint32_t content) {
-  ASSIGN_OR_RETURN(const proto::Frame* const frame,
-                   details_.layout.FrameOf(std::bit_cast<proto::Step>(content)));
+  const auto step = std::bit_cast<proto::Step>(content);
+  ASSIGN_OR_RETURN(const proto::Frame* const frame, details_.layout.FrameOf(step));
   // A plan's constants keep their addresses on a GPU, so the job outlasts its updates.
   const kernels::Pipeline& pipeline = frame->lowered.pipeline;
   if (!pipeline.select) return absl::OkStatus();
-  const std::vector<char> job = MakeJob(content, *pipeline.select, pipeline.groups, queue_.gpu);
+  const std::vector<char> job = MakeJob(content, *pipeline.select, pipeline.groups, Load::WithOutputs(tallies_[step.plan], frame->call.out), queue_.gpu);
   return Queue([&] {
     return cudaMemcpyAsync(seat_->jobs + seat_->PlaceOf(content) * JobBytes(), job.data(),
                            job.size(), cudaMemcpyHostToDevice, queue_.stream);

@@ -5,6 +5,7 @@
 #include "proto/lane_layout.h"
 #include "server/executor.h"
 #include "server/lane/resident_kernel.h"
+#include "server/metrics.h"
 #include "server/session.h"
 
 namespace moeroute::server {
@@ -13,6 +14,8 @@ namespace moeroute::server {
 class ServedLane {
  public:
   struct Details {
+    Metrics& metrics;
+    std::shared_ptr<Traffic> traffic;
     proto::LaneLayout layout;
     absl::Duration timeout;
     const Executor* executor = nullptr;  // Null for the CPU.
@@ -53,10 +56,12 @@ class ServedLane {
   // Nothing while a source is awaited.
   absl::StatusOr<std::optional<proto::Verdict>> Run(proto::Step step);
   absl::StatusOr<std::optional<proto::Verdict>> RunMerged(uint32_t plan);
+  absl::StatusOr<std::optional<proto::Verdict>> RunFrame(const proto::Frame& frame, uint32_t plan);
   absl::Status StoreJob(uint32_t content);
   template <class Launch>
   absl::Status Queue(Launch launch) const;
-  const proto::Mailbox& mailbox() const { return *details_.mailbox->region.as<proto::Mailbox>(); }
+  void CountFallbacks();
+  proto::Mailbox& mailbox() const { return *details_.mailbox->region.as<proto::Mailbox>(); }
 
   Details details_;
   Device device_;
@@ -65,6 +70,9 @@ class ServedLane {
   proto::DataHeader* header_ = nullptr;  // The device's address, as are those of device_rings_.
   std::vector<proto::Ring*> host_rings_;
   std::vector<proto::Ring*> device_rings_;
+  std::vector<Tally> tallies_;  // By plan.
+  Tally tally_;  // Of the step that has just been run.
+  std::chrono::steady_clock::time_point seen_at_;
   Tensor jobs_;
   std::optional<Seat> seat_;
   bool lent_ = false;

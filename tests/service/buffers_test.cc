@@ -174,16 +174,16 @@ TEST_F(Buffers, ValuesThatChangeDuringACallGiveOnlyValidOutputs) {
 
 TEST_F(Buffers, ASessionHasLimits) {
   EXPECT_THAT(
-      client_.Register(block_.descriptor, proto::kMaxBufferBytes),
+      client_.Register(block_.descriptor, proto::kSessionLimits.buffers.bytes),
       FailsWith(kResourceExhausted, "a session's buffers must have at most 68719476736 bytes"));
   uint64_t last = 0;
-  for (uint64_t count = 1; count < proto::kMaxBuffers; ++count)
+  for (uint64_t count = 1; count < proto::kSessionLimits.buffers.count; ++count)
     last = OrDie(client_.Register(block_.descriptor, 8));
   EXPECT_THAT(client_.Register(block_.descriptor, 8),
               FailsWith(kResourceExhausted, "at most 1024 buffers"));
   EXPECT_OK(client_.Release(last));
   EXPECT_OK(client_.Register(block_.descriptor, 8));
-  for (uint64_t count = 0; count < proto::kMaxPendingDescriptors; ++count)
+  for (uint64_t count = 0; count < proto::kSessionLimits.descriptors.count; ++count)
     EXPECT_OK(client_.SendDescriptor(block_.descriptor));
   EXPECT_THAT(client_.SendDescriptor(block_.descriptor), FailsWith(kResourceExhausted, "no room"));
 }

@@ -3,9 +3,11 @@
 from ._config import RouterConfig
 from ._lane import Lane, LaneStats, Source, SourceStats
 from ._plan import Plan
+from ._providers import local, providers
 from ._results import Routes
-from ._router import Router, connect, local
+from ._router import Router, connect
 from ._server import Server, serve
+from ._tls import Tls
 
 __all__ = [
     "Lane",
@@ -17,7 +19,9 @@ __all__ = [
     "Server",
     "Source",
     "SourceStats",
+    "Tls",
     "connect",
     "local",
+    "providers",
     "serve",
 ]

@@ -1,22 +1,16 @@
 """The `moeroute` command."""
 
 import argparse
-import signal
 import sys
-import threading
 from pathlib import Path
 
-from . import RouterConfig, _files, connect, local, serve
+from . import RouterConfig, Tls, _doctor, _files, _top, connect, local
+from ._program import exec_server
 
 
-def _serve(arguments: argparse.Namespace) -> None:
-    stop = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stop.set())
-    with serve(arguments.listen, devices=arguments.devices) as server:
-        for address in server.addresses:
-            print(f"listening on {address}", flush=True)
-        stop.wait()
+def _tls(arguments: argparse.Namespace) -> Tls | None:
+    files = Tls(arguments.tls_certificate, arguments.tls_key, arguments.tls_ca)
+    return files if any(files) else None
 
 
 def _route(arguments: argparse.Namespace) -> None:
@@ -32,7 +26,7 @@ def _route(arguments: argparse.Namespace) -> None:
     if logits.ndim > 0 and logits.shape[-1] == config.num_experts:
         logits = logits.reshape(-1, config.num_experts)
     vectors = {name: arrays[name].reshape(-1) for name in ("bias", "input_ids") if name in arrays}
-    with connect(arguments.server) if arguments.server else local() as router:
+    with connect(arguments.server, tls=_tls(arguments)) if arguments.server else local() as router:
         routes = router.route(
             config,
             logits,
@@ -49,29 +43,18 @@ def _route(arguments: argparse.Namespace) -> None:
     )
 
 
-def _commas(text: str) -> list[str]:
-    return [item.strip() for item in text.split(",")]
+def _add_server(command: argparse.ArgumentParser, default: str) -> None:
+    command.add_argument("--server", metavar="ADDRESS", help=f"default: {default}")
+    for name in Tls._fields:
+        flags = (f"--tls-{name}", f"--tls_{name}")
+        command.add_argument(*flags, default="", metavar="PEM", help="for a server that has TLS")
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("moeroute", description="Mixture-of-Experts routing.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    server = commands.add_parser("serve", help="serve routing until SIGINT or SIGTERM")
-    server.set_defaults(run=_serve)
-    server.add_argument(
-        "--listen",
-        type=_commas,
-        action="extend",
-        metavar="ADDRESSES",
-        help="each unix:PATH or HOST:PORT (default: a socket in a private folder)",
-    )
-    server.add_argument(
-        "--devices",
-        type=_commas,
-        action="extend",
-        help="each cuda:N, a GPU's UUID, cpu or cpu:N (default: every GPU, else the CPU)",
-    )
+    commands.add_parser("serve", help="serve routing until SIGINT or SIGTERM")
 
     route = commands.add_parser(
         "route",
@@ -86,17 +69,36 @@ def _parser() -> argparse.ArgumentParser:
     route.add_argument("--input-ids", metavar="ARRAY", help="the tokens, for a hash layer")
     route.add_argument("--tid2eid", metavar="ARRAY", help="a hash layer's table")
     route.add_argument("--block-size", type=int, help="also align to blocks of this size")
-    route.add_argument("--server", metavar="ADDRESS", help="default: route in this process")
+    _add_server(route, "route in this process")
     route.add_argument("--out", required=True, type=Path, help="a .npz or .safetensors file")
+
+    top = commands.add_parser("top", help="watch a server's expert load and clients")
+    top.set_defaults(
+        run=lambda given: _top.run(given.server, _tls(given), given.interval, given.once, given.export, given.experts)
+    )
+    _add_server(top, "the default socket")
+    top.add_argument("--interval", type=float, default=1.0, metavar="SECONDS")
+    top.add_argument("--once", action="store_true", help="print the totals, and exit")
+    top.add_argument("--export", type=Path, metavar="NPY", help="write the total load as [layers, experts], and exit")
+    top.add_argument("--experts", type=int, help="only layers with this many experts")
+
+    doctor = commands.add_parser("doctor", help="say what this node can do")
+    doctor.set_defaults(run=lambda given: sys.exit(_doctor.run(given.server, as_json=given.json)))
+    doctor.add_argument("--server", metavar="ADDRESS", help="default: one that it starts")
+    doctor.add_argument("--json", action="store_true")
     return parser
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["serve"]:
+        exec_server(sys.argv[2:])
     arguments = _parser().parse_args()
     try:
         arguments.run(arguments)
     except (ValueError, OSError, RuntimeError) as error:
         sys.exit(f"moeroute: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ class Call:
         like: Array | None = None,
     ) -> None:
         given = {name: array for name, array in arrays.items() if array is not None}
+        self.inputs = given
         self.values = dict(parameters)
         if self.values.get("ids_dtype") is not None:
             self.values["ids_dtype"] = _arrays.dtype_name(self.values["ids_dtype"])

@@ -11,6 +11,7 @@ from ._lane import Lane, Source, open_lane
 from ._plan import Plan
 from ._results import Alignment, DispatchLayout, DispatchPlan, FlatTopk, MappedExperts, Routes, Topk
 from ._stages import RouteOptions, Stages, route_call
+from ._tls import Tls, tls_files
 
 _Result = TypeVar("_Result", Topk, FlatTopk, Alignment, MappedExperts, DispatchLayout, DispatchPlan)
 
@@ -48,6 +49,9 @@ class Router:
         """Ends the connection, and lets go of the tensors that were shared over it."""
         self._native.close()
 
+    def _execute(self, name: str, call: Call) -> None:
+        self._native.run(name, call.values, call.empty, *call.stream_and_gpu())
+
     def _run(
         self,
         name: str,
@@ -60,7 +64,7 @@ class Router:
         out, live_rows = parameters.pop("out", None), parameters.pop("live_rows", None)
         call = Call({**arrays, "live_rows": live_rows}, parameters, like)
         call.write_into(result._fields, out)
-        self._native.run(name, call.values, call.empty, *call.stream_and_gpu())
+        self._execute(name, call)
         return result._make(map(call.outputs.get, result._fields))
 
     def _flat(
@@ -287,7 +291,7 @@ class Router:
         """A layer's whole routing: selection as `config` says, then the stages asked for."""
         arguments = {**config_fields(config), "logits": logits, "bias": bias, "ids_dtype": None}
         call = route_call({**arguments, **options}, out)
-        self._native.run("Route", call.values, call.empty, *call.stream_and_gpu())
+        self._execute("Route", call)
         return Routes(**call.outputs)
 
     def plan(
@@ -327,13 +331,8 @@ class Router:
         return Source(_native.join(self._native, ticket))
 
 
-def local() -> Router:
-    """A router that runs the kernels in this process, on the device that holds the arrays."""
-    return Router(_native.local())
-
-
 def connect(
-    address: str | None = None, *, timeout: float = 30.0, device_uuid: str | None = None
+    address: str | None = None, *, timeout: float = 30.0, device_uuid: str | None = None, tls: Tls | None = None
 ) -> Router:
     """A router that calls the server at "unix:PATH" or "HOST:PORT", or else at the default socket.
 
@@ -342,4 +341,4 @@ def connect(
     """
     if not isinstance(address, str | None):
         raise ValueError(f"address must be unix:PATH or HOST:PORT, got {address!r}")
-    return Router(_native.connect(address or "", timeout, device_uuid or ""))
+    return Router(_native.connect(address or "", timeout, device_uuid or "", tls_files(tls)))

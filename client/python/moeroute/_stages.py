@@ -41,6 +41,7 @@ class Stages(Constants, total=False):
     dispatch_plan: bool
     block_size: int | None
     map_after: bool
+    layer: int | None
 
 
 class RouteOptions(Inputs, Stages, total=False):

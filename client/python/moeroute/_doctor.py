@@ -1,0 +1,38 @@
+"""`moeroute doctor`."""
+
+import json
+import subprocess
+import tempfile
+
+from . import _native
+from ._program import SERVER
+
+_Findings = list[tuple[str, str, str, str]]
+
+
+def _examine_own_server() -> _Findings:
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # A socket's path must be short.
+        address = f"unix:{folder}/server.sock"
+        command = [str(SERVER), f"--listen={address}"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as server:
+            try:
+                line = "it printed nothing"
+                for line in server.stdout or ():
+                    if "listening on" in line:
+                        return _native.examine(address)
+                return [("server", "failed", line.strip(), "Start one with --devices=cpu, and name it in --server.")]
+            finally:
+                server.terminate()
+
+
+def run(address: str | None, *, as_json: bool) -> int:
+    """Returns the exit status: 1 if anything has failed."""
+    findings = _native.examine(None)
+    findings += _examine_own_server() if address is None else _native.examine(address)
+    if as_json:
+        keys = ("name", "status", "detail", "cure")
+        print(json.dumps([dict(zip(keys, finding, strict=True)) for finding in findings], indent=2))
+    else:
+        for name, status, detail, cure in findings:
+            print(f"{status:8} {name}: {detail}" + (f"\n{'':8} {cure}" if cure else ""))
+    return int(any(status == "failed" for _, status, _, _ in findings))

@@ -1,0 +1,12 @@
+"""The package's own moeroute-server."""
+
+import os
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+SERVER = Path(__file__).with_name("moeroute-server")
+
+
+def exec_server(flags: list[str] | None = None) -> NoReturn:
+    os.execv(SERVER, [SERVER, *(sys.argv[1:] if flags is None else flags)])

@@ -1,0 +1,99 @@
+#include "server/load.h"
+
+#include <spdlog/spdlog.h>
+
+#include "kernels/cuda/runtime.h"
+#include "kernels/engine/tensor_memory.h"
+#include "server/lane/step_kernels.h"
+
+namespace moeroute::server {
+namespace {
+
+constexpr size_t kMaxTables = 2048;
+
+// Shared experts come after the others, and so are not counted, unless each rank has its own.
+int64_t ExpertsOf(const Route& route) {
+  return (route.logical_to_physical_map.given() ? route.num_physical_experts : route.config.num_experts) +
+         (route.shared_per_rank && route.num_shared_experts > 0 ? route.ep_size : 0);
+}
+
+}  // namespace
+
+uint64_t* Load::CountersFor(const Key& key) {
+  const std::lock_guard lock(mutex_);
+  if (!on_) return nullptr;
+  if (const auto found = tables_.find(key); found != tables_.end()) return found->second.as<uint64_t>();
+  if (tables_.size() == kMaxTables) return nullptr;
+  const Device device = {std::get<2>(key)};
+  const std::vector<uint64_t> zeros(Tally::kExperts + std::get<1>(key));
+  const auto table = kernels::Allocate(Tensor::Vector(DType::kInt64, std::ssize(zeros)), device);
+  if (!table.ok() || !kernels::WriteBytes(zeros.data(), table->span_bytes(), table->data, device).ok())
+    return nullptr;
+  if (tables_.size() + 1 == kMaxTables)
+    spdlog::warn("load is counted for {} kinds of layer, and will be for no more", kMaxTables);
+  return tables_.emplace(key, *table).first->second.as<uint64_t>();
+}
+
+Tally Load::For(const Route& route, int64_t default_layer, Device device) {
+  const int64_t experts = ExpertsOf(route);
+  return {.counters = CountersFor({route.layer >= 0 ? route.layer : default_layer, experts, device.cuda_ordinal}),
+          .experts = kernels::Narrow(experts)};
+}
+
+Tally Load::WithOutputs(Tally tally, const Route::Outputs& out) {
+  tally.ids = {out.ids.data, out.ids.dtype};
+  tally.routes = static_cast<int32_t>(out.ids.size());
+  tally.sorted_token_ids = out.sorted_token_ids.as<int32_t>();
+  tally.num_tokens_post_pad = out.num_tokens_post_pad.as<int32_t>();
+  tally.capacity = static_cast<int32_t>(out.sorted_token_ids.size());
+  return tally;
+}
+
+void Load::Count(const kernels::Operator& op, const Executor& executor) {
+  Route route;
+  if (const auto* align = std::get_if<AlignBlockSize>(&op)) {
+    // It has no experts, so of its ids only the number is used.
+    route.out = {.ids = kernels::DenseAt(align->topk_ids, nullptr, align->out.sorted_token_ids.device),
+                 .sorted_token_ids = align->out.sorted_token_ids,
+                 .num_tokens_post_pad = align->out.num_tokens_post_pad};
+  } else if (const auto* whole = std::get_if<Route>(&op)) {
+    route = *whole;
+  }
+  if (route.out.ids.size() == 0) return;
+  const Device device = route.out.ids.device;
+  if (route.out.sorted_token_ids.device != device || route.out.num_tokens_post_pad.device != device)
+    route.out.sorted_token_ids = {};  // One device cannot count them all.
+  const Tally tally = WithOutputs(For(route, -1, device), route.out);
+  if (!device.is_cuda()) return tally.Count(0, 1);
+  const std::shared_ptr<CUstream_st> stream = executor.Borrow();
+  const kernels::DeviceScope scope(device);
+  LaunchAnswer(nullptr, {}, tally, {executor.gpu, stream.get()});
+  cudaStreamSynchronize(stream.get());
+}
+
+void Load::Read(v1::GetActivityResponse& activity) {
+  std::unique_lock lock(mutex_);
+  const std::map<Key, Tensor> tables = tables_;
+  lock.unlock();
+  std::map<int, std::shared_ptr<CUstream_st>> streams;
+  v1::GetActivityResponse::Layer* last = nullptr;
+  for (const auto& [key, table] : tables) {
+    const auto [layer, experts, ordinal] = key;
+    if (!streams.contains(ordinal)) streams[ordinal] = kernels::NewStream(table.device).value_or(nullptr);
+    const absl::StatusOr<Tensor> copy =
+        table.device.is_cuda() ? kernels::Clone(table, Device::Cpu(), streams[ordinal].get()) : table;
+    if (!copy.ok()) continue;
+    const auto counter = [&](int64_t i) { return std::atomic_ref(copy->as<uint64_t>()[i]).load(); };
+    activity.set_aligned_routes(activity.aligned_routes() + counter(Tally::kAlignedRoutes));
+    activity.set_aligned_slots(activity.aligned_slots() + counter(Tally::kAlignedSlots));
+    if (experts == 0) continue;
+    if (last == nullptr || last->layer() != layer || last->load_size() != experts) {
+      last = activity.add_layers();
+      last->set_layer(layer);
+      last->mutable_load()->Resize(kernels::Narrow(experts), 0);
+    }
+    for (int i = 0; i < experts; ++i) last->set_load(i, last->load(i) + counter(Tally::kExperts + i));
+  }
+}
+
+}  // namespace moeroute::server

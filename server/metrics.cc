@@ -1,0 +1,128 @@
+#include "server/metrics.h"
+
+#include <absl/strings/str_cat.h>
+#include <prometheus/exposer.h>
+
+#include <algorithm>
+#include <numeric>
+
+namespace moeroute::server {
+namespace {
+
+using prometheus::BuildCounter;
+using prometheus::BuildGauge;
+using prometheus::Registry;
+
+template <class Builder>
+auto& Family(Builder builder, Registry& registry, std::string_view name, const std::string& help) {
+  return builder.Name(absl::StrCat("moeroute_", name)).Help(help).Register(registry);
+}
+
+prometheus::Histogram& Seconds(Registry& registry, std::string_view name, const std::string& help) {
+  const prometheus::Histogram::BucketBoundaries bounds = {1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 1};
+  return Family(prometheus::BuildHistogram(), registry, name, help).Add({}, bounds);
+}
+
+// What is read when it is asked for.
+class Readings : public prometheus::Collectable {
+ public:
+  Readings(bool by_expert, Load& load, const Totals& totals)
+      : by_expert_(by_expert), load_(load), totals_(totals) {}
+
+  std::vector<prometheus::MetricFamily> Collect() const override {
+    Registry now;
+    const auto gauge = [&](std::string_view name, const std::string& help, uint64_t value) {
+      Family(BuildGauge(), now, name, help).Add({}).Set(static_cast<double>(value));
+    };
+    gauge("sessions", "Open sessions.", totals_.sessions.used().count);
+    gauge("buffers", "Clients' buffers.", totals_.buffers.used().count);
+    gauge("plans", "Clients' plans.", totals_.plans.used().count);
+    gauge("lanes", "Open lanes.", totals_.lanes.used().count);
+    gauge("calls_in_flight", "RPCs that are being handled.", totals_.calls.used().count);
+    gauge("mapped_bytes", "Clients' host and GPU memory that is mapped.",
+          totals_.buffers.used().bytes + totals_.lanes.used().bytes);
+    AddLoad(now);
+    return now.Collect();
+  }
+
+ private:
+  void AddLoad(Registry& now) const {
+    v1::GetActivityResponse activity;
+    load_.Read(activity);
+    const auto set = [](auto& family, const prometheus::Labels& labels, uint64_t value) {
+      family.Add(labels).Increment(static_cast<double>(value));
+    };
+    set(Family(BuildCounter(), now, "aligned_routes_total", "Routes that were aligned."), {},
+        activity.aligned_routes());
+    set(Family(BuildCounter(), now, "aligned_slots_total", "Slots of their blocks, with padding."), {},
+        activity.aligned_slots());
+    auto& routes = Family(BuildCounter(), now, "layer_routes_total", "Routes to a layer's experts.");
+    auto& busiest = Family(BuildCounter(), now, "layer_busiest_expert_routes_total",
+                           "Routes to the expert that has had the most.");
+    auto& experts = Family(BuildGauge(), now, "layer_experts", "How many experts a layer has.");
+    auto& each = Family(BuildCounter(), now, "expert_routes_total", "Routes to one expert.");
+    for (const v1::GetActivityResponse::Layer& layer : activity.layers()) {
+      prometheus::Labels labels = {{"layer", layer.layer() < 0 ? "none" : absl::StrCat(layer.layer())},
+                                   {"experts", absl::StrCat(layer.load_size())}};
+      set(routes, labels, std::reduce(layer.load().begin(), layer.load().end()));
+      set(busiest, labels, std::ranges::max(layer.load()));
+      set(experts, labels, layer.load_size());
+      for (int expert = 0; by_expert_ && expert < layer.load_size(); ++expert) {
+        labels["expert"] = absl::StrCat(expert);
+        set(each, labels, layer.load(expert));
+      }
+    }
+  }
+
+  bool by_expert_;
+  Load& load_;
+  const Totals& totals_;
+};
+
+}  // namespace
+
+Metrics::Metrics()
+    : queue_seconds(Seconds(*registry, "queue_seconds", "From an operator's RPC to its turn on a device.")),
+      run_seconds(Seconds(*registry, "run_seconds", "From then until its outputs are ready.")),
+      lane_steps(Family(BuildCounter(), *registry, "lane_steps_total", "Lanes' steps that were answered.").Add({})),
+      lane_refusals(Family(BuildCounter(), *registry, "lane_refusals_total", "Those answered with an error.").Add({})),
+      lane_fallbacks(Family(BuildCounter(), *registry, "lane_fallbacks_total", "Steps that lanes took without the server.").Add({})),
+      healthy(Family(BuildGauge(), *registry, "healthy", "Whether every device routed correctly when last tried.").Add({})) {
+  auto& calls = Family(BuildCounter(), *registry, "calls_total", "RPCs that were answered.");
+  const auto* service = v1::Tensor::descriptor()->file()->FindServiceByName("Routing");
+  for (int i = 0; i < service->method_count(); ++i) {
+    const std::string_view method = service->method(i)->name();
+    calls_[method] = &calls.Add({{"method", std::string(method)}});
+  }
+  auto& errors = Family(BuildCounter(), *registry, "errors_total", "Those answered with an error.");
+  for (int number = 1; number <= static_cast<int>(absl::StatusCode::kUnauthenticated); ++number) {
+    const auto code = static_cast<absl::StatusCode>(number);
+    errors_[code] = &errors.Add({{"code", absl::StatusCodeToString(code)}});
+  }
+}
+
+void Metrics::CountCall(std::string_view method, absl::StatusCode code) const {
+  calls_.at(method)->Increment();
+  if (code != absl::StatusCode::kOk) errors_.at(code)->Increment();
+}
+
+absl::StatusOr<std::shared_ptr<void>> ServeMetrics(proto::Address& address, bool by_expert,
+                                                   Metrics& metrics, Totals& totals) {
+  struct Served {
+    std::shared_ptr<Readings> readings;
+    std::optional<prometheus::Exposer> exposer;
+  };
+  auto served = std::make_shared<Served>(std::make_shared<Readings>(by_expert, metrics.load, totals));
+  prometheus::Exposer* exposer = nullptr;
+  try {
+    exposer = &served->exposer.emplace(address.ToString());
+  } catch (const std::exception&) {
+    return absl::UnavailableError("cannot serve metrics on " + address.ToString());
+  }
+  exposer->RegisterCollectable(metrics.registry);
+  exposer->RegisterCollectable(served->readings);
+  address.port = absl::StrCat(exposer->GetListeningPorts().at(0));
+  return served;
+}
+
+}  // namespace moeroute::server

@@ -1,0 +1,131 @@
+#include "server/unix_listener.h"
+
+#include <absl/time/clock.h>
+#include <grpcpp/server_posix.h>
+#include <poll.h>
+#include <spdlog/spdlog.h>
+#include <sys/eventfd.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <system_error>
+
+#include "kernels/status.h"
+#include "memory/descriptor_socket.h"
+#include "proto/secret.h"
+
+namespace moeroute::server {
+namespace {
+
+using memory::Descriptor;
+
+// Answers a descriptor with its id, a ticket with its ring, and either with 0 if it cannot. Fails
+// if the session is over.
+absl::Status AnswerPacket(Session& session, Tickets& tickets) {
+  ASSIGN_OR_RETURN(memory::Packet packet, memory::Receive(*session.socket, absl::ZeroDuration()));
+  if (!packet.descriptor.valid()) {
+    const std::shared_ptr<Descriptor> ring = tickets.Find(packet.bytes);
+    return ring != nullptr ? memory::Send(*session.socket, "1", ring->get())
+                           : memory::Send(*session.socket, "0");
+  }
+  const auto keep = [&] { return std::make_shared<Descriptor>(std::move(packet.descriptor)); };
+  return memory::Send(*session.socket, absl::StrCat(session.descriptors.Add(0, keep).value_or(0)));
+}
+
+// Others who are allowed in must be able to reach the sockets, though not to list or replace them.
+absl::Status MakeFolder(const std::filesystem::path& folder, bool shared) {
+  std::error_code error;
+  if (std::filesystem::create_directories(folder, error))
+    chmod(folder.c_str(), S_IRWXU | (shared ? S_IXGRP | S_IXOTH : 0));
+  return absl::ErrnoToStatus(error.value(), "cannot make " + folder.string());
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<UnixListener>> UnixListener::Start(const proto::Address& address,
+                                                                  const std::vector<uint32_t>& uids,
+                                                                  grpc::Server& grpc, Sessions& sessions) {
+  std::unique_ptr<UnixListener> self(new UnixListener(uids, grpc, sessions));
+  self->uids_.insert(self->uids_.end(), {0, geteuid()});
+  self->stop_ = Descriptor(eventfd(0, EFD_CLOEXEC));
+  if (!self->stop_.valid()) return absl::ErrnoToStatus(errno, "eventfd");
+  RETURN_IF_ERROR(MakeFolder(std::filesystem::path(address.path).parent_path(), !uids.empty()));
+  ASSIGN_OR_RETURN(self->for_sessions_, memory::Listen(address.SessionPath(), SOCK_SEQPACKET));
+  self->paths_.push_back(address.SessionPath());
+  ASSIGN_OR_RETURN(self->for_calls_, memory::Listen(address.path, SOCK_STREAM));
+  self->paths_.push_back(address.path);
+  for (const std::string& path : self->paths_) chmod(path.c_str(), uids.empty() ? 0600 : 0666);
+  self->thread_ = std::thread(&UnixListener::Serve, self.get());
+  return self;
+}
+
+UnixListener::~UnixListener() {
+  StopAccepting();
+  eventfd_write(stop_.get(), 1);
+  if (thread_.joinable()) thread_.join();
+  for (const std::shared_ptr<Session>& session : open_) Close(*session);
+}
+
+void UnixListener::StopAccepting() {
+  const std::lock_guard lock(mutex_);
+  for (const std::string& path : std::exchange(paths_, {})) unlink(path.c_str());
+}
+
+void UnixListener::Serve() {
+  while (true) {
+    std::vector<pollfd> watched;
+    watched.reserve(open_.size() + 3);
+    for (const auto& session : open_) watched.push_back({session->socket->get(), POLLIN, 0});
+    const pollfd& caller = watched.emplace_back(for_calls_.get(), POLLIN, 0);
+    const pollfd& arrival = watched.emplace_back(for_sessions_.get(), POLLIN, 0);
+    const pollfd& stop = watched.emplace_back(stop_.get(), POLLIN, 0);
+    poll(watched.data(), watched.size(), -1);
+    if (stop.revents != 0) return;
+    for (size_t i = 0; i < open_.size(); ++i) {
+      if (watched[i].revents == 0 || AnswerPacket(*open_[i], sessions_.tickets()).ok()) continue;
+      Close(*std::exchange(open_[i], nullptr));
+    }
+    std::erase(open_, nullptr);
+    if (caller.revents != 0) Accept(for_calls_);
+    if (arrival.revents != 0) Accept(for_sessions_);
+  }
+}
+
+void UnixListener::Accept(const Descriptor& listener) {
+  Descriptor connection(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+  ucred peer = {};
+  socklen_t size = sizeof(peer);
+  if (!connection.valid() || getsockopt(connection.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) {
+    // Out of descriptors, the connection stays queued: do not spin on it.
+    spdlog::warn("cannot accept a connection: {}", std::system_category().message(errno));
+    absl::SleepFor(absl::Milliseconds(100));
+    return;
+  }
+  const std::lock_guard lock(mutex_);
+  if (paths_.empty()) return;
+  const bool for_calls = &listener == &for_calls_;
+  absl::StatusOr<std::shared_ptr<Session>> session = absl::PermissionDeniedError(
+      absl::StrCat("a client's uid must be the server's or in its allow_uids, got ", peer.uid));
+  if (std::ranges::find(uids_, peer.uid) != uids_.end()) {
+    if (for_calls) return grpc::AddInsecureChannelFromFd(&grpc_, connection.Release());
+    session = sessions_.Open(connection, peer.pid);
+  }
+  if (!session.ok()) {
+    spdlog::warn("refused pid {}: {}", peer.pid, session.status().message());
+    if (!for_calls) memory::Send(connection, proto::Refusal(session.status())).IgnoreError();
+    return;
+  }
+  open_.push_back(*session);
+  spdlog::debug("session {} opened by pid {}, uid {}", (*session)->id, peer.pid, peer.uid);
+  // A client that has gone already is noticed by the next poll.
+  memory::Send(*(*session)->socket, (*session)->token).IgnoreError();
+}
+
+void UnixListener::Close(const Session& session) {
+  spdlog::debug("session {} closed", session.id);
+  sessions_.Close(session);
+}
+
+}  // namespace moeroute::server
