@@ -8,7 +8,10 @@ package_group(
 # The client and the embeddable server, for programs built without Bazel.
 cc_binary(
     name = "libmoeroute.so",
-    linkopts = ["-Wl,--no-undefined"],
+    linkopts = [
+        "-Wl,--no-undefined",
+        "-Wl,-soname,libmoeroute.so",
+    ],
     linkshared = True,
     deps = [
         "//client",

@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 out=dist/moeroute
-rm -rf "$out" && mkdir -p "$out"/{bin,include,lib/runtime,python,bench,tests}
+rm -rf "$out" && mkdir -p "$out"/{bin,include,lib/cmake/moeroute,bench,tests}
 
 # Copies a binary, points it at the bundle's lib, and prints the libraries that it needs.
 place() {
@@ -14,24 +14,20 @@ place() {
   ldd "$from" | sed -n "s|.* => \($CONDA_PREFIX/.*\) (0x.*|\1|p"
 }
 
-cp -r client/python/moeroute "$out/python/"
 {
   for program in server/moeroute-server bench/moeroute-bench tests/moeroute-tests; do
     place "$program" "bin/$(basename "$program")"
   done
   place libmoeroute.so lib/libmoeroute.so
-  place client/python/site/moeroute/_native.so python/moeroute/_native.so
 } | xargs -d '\n' realpath --no-symlinks | sort -u | xargs -d '\n' install -m755 -t "$out/lib"
 x86_64-conda-linux-gnu-strip "$out"/lib/{libstdc++.so.6,libgcc_s.so.1}
-cp "$out"/lib/{libstdc++.so.6,libgcc_s.so.1} "$out/lib/runtime/"
 
 x86_64-conda-linux-gnu-g++ -std=c++20 -I. -isystem "$CONDA_PREFIX/include" -MM \
   client/lane.h client/shared_memory.h server/server.h |
   grep -oE '[a-z_/]+\.h\b' | sort -u | xargs cp --parents -t "$out/include"
 cp -r "$CONDA_PREFIX/include/absl" "$out/include/"
 
-install -m755 deploy/python.sh "$out/bin/python"
-install -m755 deploy/python.sh "$out/bin/moeroute"
+cp deploy/moerouteConfig.cmake "$out/lib/cmake/moeroute/"
 cp -r LICENSE README.md docs examples proto/routing.proto "$out/"
 cp bench/*.py "$out/bench/"
 cp -r tests/python "$out/tests/"

@@ -1,6 +1,7 @@
 #include "proto/pem.h"
 
 #include <absl/strings/escaping.h>
+#include <absl/strings/match.h>
 #include <absl/strings/strip.h>
 
 #include <fstream>

@@ -6,6 +6,7 @@
 #include <absl/flags/usage_config.h>
 #include <absl/strings/escaping.h>
 #include <absl/strings/numbers.h>
+#include <malloc.h>
 #include <spdlog/spdlog.h>
 #include <sys/resource.h>
 
@@ -84,8 +85,10 @@ absl::Status Serve(const std::vector<char*>& arguments) {
   for (const std::string& address : server->addresses()) spdlog::info("listening on {}", address);
   if (!options.metrics.empty()) spdlog::info("metrics on {}", server->metrics_address());
   if (!options.health.empty()) spdlog::info("health on {}", server->health_address());
+  const timespec between_trims = {.tv_sec = 5};
   int received = 0;
-  sigwait(&signals, &received);
+  // glibc would keep what departed clients had.
+  while ((received = sigtimedwait(&signals, nullptr, &between_trims)) < 0) malloc_trim(0);
   std::thread([] {
     std::this_thread::sleep_for(kLongestStop);
     spdlog::error("stopping with calls still running");

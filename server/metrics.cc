@@ -1,6 +1,7 @@
 #include "server/metrics.h"
 
 #include <absl/strings/str_cat.h>
+#include <absl/time/clock.h>
 #include <prometheus/exposer.h>
 
 #include <algorithm>
@@ -47,6 +48,7 @@ class Readings : public prometheus::Collectable {
 
  private:
   void AddLoad(Registry& now) const {
+    const std::lock_guard lock(mutex_);
     v1::GetActivityResponse activity;
     load_.Read(activity);
     const auto set = [](auto& family, const prometheus::Labels& labels, uint64_t value) {
@@ -57,16 +59,14 @@ class Readings : public prometheus::Collectable {
     set(Family(BuildCounter(), now, "aligned_slots_total", "Slots of their blocks, with padding."), {},
         activity.aligned_slots());
     auto& routes = Family(BuildCounter(), now, "layer_routes_total", "Routes to a layer's experts.");
-    auto& busiest = Family(BuildCounter(), now, "layer_busiest_expert_routes_total",
-                           "Routes to the expert that has had the most.");
-    auto& experts = Family(BuildGauge(), now, "layer_experts", "How many experts a layer has.");
+    auto& imbalance = Family(BuildGauge(), now, "layer_imbalance",
+                             "The busiest expert's routes over the mean, in the last minute or two.");
     auto& each = Family(BuildCounter(), now, "expert_routes_total", "Routes to one expert.");
     for (const v1::GetActivityResponse::Layer& layer : activity.layers()) {
       prometheus::Labels labels = {{"layer", layer.layer() < 0 ? "none" : absl::StrCat(layer.layer())},
                                    {"experts", absl::StrCat(layer.load_size())}};
       set(routes, labels, std::reduce(layer.load().begin(), layer.load().end()));
-      set(busiest, labels, std::ranges::max(layer.load()));
-      set(experts, labels, layer.load_size());
+      imbalance.Add(labels).Set(RecentImbalance(layer));
       for (int expert = 0; by_expert_ && expert < layer.load_size(); ++expert) {
         labels["expert"] = absl::StrCat(expert);
         set(each, labels, layer.load(expert));
@@ -74,6 +74,24 @@ class Readings : public prometheus::Collectable {
     }
   }
 
+  // From the totals alone, Prometheus could not tell that the busiest expert has changed.
+  double RecentImbalance(const v1::GetActivityResponse::Layer& layer) const {
+    std::vector<uint64_t> load(layer.load().begin(), layer.load().end());
+    History& history = histories_[{layer.layer(), load.size()}];
+    if (absl::Now() - history.newer_at > absl::Minutes(1)) history = {history.newer, load, absl::Now()};
+    for (size_t i = 0; i < history.older.size(); ++i) load[i] -= history.older[i];
+    const uint64_t total = std::reduce(load.begin(), load.end());
+    return total == 0 ? 1 : static_cast<double>(std::ranges::max(load) * load.size()) / static_cast<double>(total);
+  }
+
+  struct History {
+    std::vector<uint64_t> older;
+    std::vector<uint64_t> newer;
+    absl::Time newer_at;
+  };
+
+  mutable std::mutex mutex_;
+  mutable std::map<std::pair<int64_t, size_t>, History> histories_;
   bool by_expert_;
   Load& load_;
   const Totals& totals_;

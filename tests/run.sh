@@ -6,7 +6,6 @@ cd "$(dirname "$0")/.."
 build //:bundled //examples:client //tests:races
 results="$(mktemp -d)"
 trap 'rm -r "$results"' EXIT
-export MOEROUTE_SERVER="$PWD/bazel-bin/server/moeroute-server"
 
 status=0
 bazel-bin/examples/client || status=1

@@ -25,6 +25,7 @@ SOURCES = glob([
         linkopts = ["-Wl,--exclude-libs,ALL"],
         linkshared = True,
         tags = [] if abi == "abi3" else ["manual"],
+        visibility = ["//:product"],
         deps = [
             "//client",
             "//server",

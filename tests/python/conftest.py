@@ -1,5 +1,4 @@
 import contextlib
-import os
 import subprocess
 import tempfile
 from types import SimpleNamespace
@@ -8,6 +7,7 @@ import pytest
 import torch
 
 import moeroute
+from moeroute._program import SERVER
 
 
 def pytest_addoption(parser):
@@ -29,22 +29,34 @@ def gpu():
         pytest.skip("needs a GPU, and this machine has none")
 
 
+@contextlib.contextmanager
+def running_server(*flags, prefix=()):
+    """moeroute-server, on every GPU or else on the CPU. `after` reads its log up to some words."""
+    with (
+        subprocess.Popen([*prefix, SERVER, *flags], stdout=subprocess.PIPE, text=True) as process,
+        contextlib.ExitStack() as stack,
+    ):
+        stack.callback(process.kill if prefix else process.terminate)
+
+        def after(words):
+            return next(line for line in process.stdout if words in line).split(words)[1].strip()
+
+        yield SimpleNamespace(process=process, after=after)
+
+
+@pytest.fixture
+def start_server():
+    with contextlib.ExitStack() as stack:
+        yield lambda *flags, **options: stack.enter_context(running_server(*flags, **options))
+
+
 @pytest.fixture(scope="session")
 def server():
-    """moeroute-server, on every GPU or else on the CPU."""
-    with tempfile.TemporaryDirectory() as folder:
-        command = [os.environ["MOEROUTE_SERVER"], f"--listen=unix:{folder}/s,127.0.0.1:0"]
-        with (
-            subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process,
-            contextlib.ExitStack() as stack,
-        ):
-            stack.callback(process.terminate)
-            addresses = (
-                line.split("listening on ")[1].strip()
-                for line in process.stdout
-                if "listening on " in line
-            )
-            yield SimpleNamespace(unix=next(addresses), tcp=next(addresses))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        running_server(f"--listen=unix:{folder}/s,127.0.0.1:0") as running,
+    ):
+        yield SimpleNamespace(unix=running.after("listening on "), tcp=running.after("listening on "))
 
 
 @pytest.fixture(params=["local", "unix", "tcp"])

@@ -3,9 +3,9 @@
 import contextlib
 import os
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import ml_dtypes
 import numpy as np
@@ -70,18 +70,30 @@ def load(flag: str, argument: str) -> Array:
 
 
 def save(path: Path, arrays: Mapping[str, Array]) -> None:
-    """Writes .safetensors if the name says so, else .npz. An old file is replaced only whole."""
+    """Writes .safetensors if the name says so, else .npz."""
+    with _replacing("--out", path) as file:
+        if path.suffix.lower() == ".safetensors":
+            file.write(safetensors.numpy.save(dict(arrays)))
+        else:
+            np.savez(file, **dict[str, Any](arrays))
+
+
+def save_array(path: Path, array: Array) -> None:
+    with _replacing("--export", path) as file:
+        np.save(file, array)
+
+
+@contextlib.contextmanager
+def _replacing(flag: str, path: Path) -> Iterator[BinaryIO]:
+    """An old file is replaced only whole."""
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         with partial.open("wb") as file:
-            if path.suffix.lower() == ".safetensors":
-                file.write(safetensors.numpy.save(dict(arrays)))
-            else:
-                np.savez(file, **dict[str, Any](arrays))
+            yield file
         partial.replace(path)
     except OSError as error:
         with contextlib.suppress(OSError):
             partial.unlink()
         raise ValueError(
-            f"--out must be a file that can be written, got {str(path)!r}: {error.strerror}"
+            f"{flag} must be a file that can be written, got {str(path)!r}: {error.strerror}"
         ) from error

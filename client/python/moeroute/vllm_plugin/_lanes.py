@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import Routes, connect
 from .._stages import Inputs
 from . import _settings
-from ._layer import Layer
+from ._layer import Layer, can_wait
 
 _OPEN: "weakref.WeakSet[Lanes]" = weakref.WeakSet()
 
@@ -55,8 +55,7 @@ class Lanes:
 
     def route(self, layer: Layer, micro_batch: int, logits: Tensor, inputs: Inputs) -> Routes | None:
         """None for a batch that is too large."""
-        starts_a_step = micro_batch == 0 and layer is next(iter(self._plans))
-        if starts_a_step and not (logits.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if layer is next(iter(self._plans)) and can_wait(logits):
             self.refresh()
         if len(logits) > self.max_tokens:
             return None

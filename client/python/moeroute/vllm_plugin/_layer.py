@@ -2,11 +2,19 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.router import base_router
+from vllm.v1.worker.ubatching import dbo_current_ubatch_id
 
 from .. import RouterConfig
 from .._stages import Constants, Inputs
+
+
+def can_wait(tensor: Tensor) -> bool:
+    """Whether the host may wait for its stream: not in a capture, nor in a later micro-batch."""
+    capturing = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+    return not capturing and dbo_current_ubatch_id() == 0
 
 
 class Layer:

@@ -1,10 +1,9 @@
 """Puts moeroute behind the routers of vLLM's MoE layers, by registering a MoERunner."""
 
-import atexit
 import dataclasses
 import re
+import time
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -21,10 +20,11 @@ from vllm.v1.worker.ubatching import dbo_current_ubatch_id
 from .. import Routes, local
 from . import _shadow
 from ._lanes import Lanes
-from ._layer import Layer
+from ._layer import Layer, can_wait
 
 _LOG = init_logger("vllm.plugins.moeroute")  # vLLM shows only loggers below its own.
 _LOCAL = local()
+_SECONDS_BETWEEN_LOGS = 60
 _SERVICES: "weakref.WeakValueDictionary[str, Service]" = weakref.WeakValueDictionary()
 
 
@@ -39,6 +39,7 @@ class Service:
     not_served: str = ""
     lanes: dict[tuple[torch.device, torch.dtype], Lanes] = dataclasses.field(default_factory=dict)
     counts: Tensor | None = None
+    logged_at: float = dataclasses.field(default_factory=time.monotonic)
 
     def give_up(self, reason: str) -> None:
         if reason and not self.not_served:
@@ -69,6 +70,17 @@ class Service:
             with torch.inference_mode(False):
                 self.counts = logits.new_zeros(len(_shadow.KINDS), dtype=torch.int64)
         self.counts += _shadow.classify(layer.config(), logits, layer.bias(), ours, *theirs)
+        if time.monotonic() - self.logged_at > _SECONDS_BETWEEN_LOGS and can_wait(logits):
+            self.logged_at = time.monotonic()
+            _LOG.info("moeroute in the shadow of %s: %s", self.name, self.report())
+
+    def report(self) -> dict[str, Any]:
+        entry: dict[str, Any] = {"not_served": self.not_served} if self.not_served else {}
+        if self.counts is not None:
+            entry.update(zip(_shadow.KINDS, self.counts.tolist(), strict=True))
+        for lanes in self.lanes.values():
+            entry["lanes"] = lanes.counts()
+        return entry
 
 
 class _Served:
@@ -132,22 +144,10 @@ def register(mode: str) -> None:
     holder = op_registry_oot.get("MoERunner")
     if holder is None:
         MoERunner.register_oot(MoerouteRunner, name="MoERunner")
-        atexit.register(_log_shadow_counts)
         _LOG.info("moeroute routes MoE layers in %s mode", mode)
     elif holder is not MoerouteRunner:
         _LOG.warning("moeroute serves no layer: %s has replaced MoERunner", holder.__module__)
 
 
-def report() -> Iterator[tuple[str, dict[str, Any]]]:
-    for name, service in _SERVICES.items():
-        entry: dict[str, Any] = {"not_served": service.not_served} if service.not_served else {}
-        if service.counts is not None:
-            entry.update(zip(_shadow.KINDS, service.counts.tolist(), strict=True))
-        for lanes in service.lanes.values():
-            entry["lanes"] = lanes.counts()
-        yield name, entry
-
-
-def _log_shadow_counts() -> None:
-    for name, entry in report() if MoerouteRunner.mode == "shadow" else ():
-        _LOG.info("moeroute in the shadow of %s: %s", name, entry)
+def report() -> dict[str, dict[str, Any]]:
+    return {name: service.report() for name, service in _SERVICES.items()}

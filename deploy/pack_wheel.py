@@ -1,0 +1,105 @@
+"""Packs the Python package and the libraries that it needs into dist/. Called by ./run dist.
+
+Its host may have loaded other versions of libstdc++, Abseil, gRPC or OpenSSL, in any order. So the
+wheel's copies get file and symbol names of their own.
+"""
+
+import concurrent.futures
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import tomllib
+from pathlib import Path
+
+PREFIX = Path(os.environ["CONDA_PREFIX"])
+BUILT = Path("bazel-bin/client/python")
+TAG = "cp311-abi3-manylinux_2_28_x86_64"
+
+
+def run(*command: str | Path) -> str:
+    return subprocess.check_output(command, text=True)
+
+
+def libraries_of(binaries: list[Path]) -> dict[str, Path]:
+    """All but libgcc_s: a process must have one unwinder."""
+    found = re.findall(r"(\S+) => (.+) \(0x", run("ldd", *binaries))
+    return {name: Path(path).resolve() for name, path in found if path.startswith(str(PREFIX)) and "libgcc_s" not in name}
+
+
+def isolate(package: Path, binaries: list[Path], libraries: dict[str, Path]) -> None:
+    (package / "lib").mkdir()
+    copies = [Path(shutil.copy(path, package / "lib" / f"moeroute-{name}")) for name, path in libraries.items()]
+    listing = run("x86_64-conda-linux-gnu-nm", "-D", "--defined-only", *copies)
+    symbols = set(re.findall(r"^\w+ [^A] ([^@\s]+)", listing, re.MULTILINE))
+    renamed = [word for name in libraries for word in ("--replace-needed", name, f"moeroute-{name}")]
+    with tempfile.NamedTemporaryFile("w") as names:
+        names.writelines(f"{symbol} mr{symbol}\n" for symbol in symbols)
+        names.flush()
+
+        def patch(file: Path) -> None:
+            file.chmod(0o755)
+            run("x86_64-conda-linux-gnu-strip", file)
+            run("patchelf", "--rename-dynamic-symbols", names.name, file)
+            run("patchelf", *renamed, file)
+            run("patchelf", "--force-rpath", "--set-rpath", "$ORIGIN" if file in copies else "$ORIGIN/lib", file)
+            if file in copies:
+                run("patchelf", "--set-soname", file.name, file)
+
+        with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(patch, binaries + copies))
+
+
+def describe(root: Path, libraries: dict[str, Path]) -> None:
+    project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
+    info = root / f"moeroute-{project['version']}.dist-info"
+    (info / "licenses").mkdir(parents=True)
+    shutil.copy("LICENSE", info / "licenses")
+    bundled = {str(path.relative_to(PREFIX.resolve())) for path in libraries.values()}
+    for record in (json.loads(file.read_text()) for file in PREFIX.glob("conda-meta/*.json")):
+        licenses = Path(record["extracted_package_dir"], "info/licenses")
+        if bundled.intersection(record["files"]) and licenses.is_dir():
+            shutil.copytree(licenses, info / "licenses" / record["name"])
+    fields = [
+        ("Metadata-Version", "2.4"),
+        ("Name", project["name"]),
+        ("Version", project["version"]),
+        ("Summary", project["description"]),
+        ("License-Expression", project["license"]),
+        ("Requires-Python", project["requires-python"]),
+        *(("Requires-Dist", dependency) for dependency in project["dependencies"]),
+        ("Description-Content-Type", "text/markdown"),
+    ]
+    header = "".join(f"{name}: {value}\n" for name, value in fields)
+    (info / "METADATA").write_bytes(f"{header}\n".encode() + Path("README.md").read_bytes())
+    (info / "WHEEL").write_text(f"Wheel-Version: 1.0\nRoot-Is-Purelib: false\nTag: {TAG}\n")
+    groups = {"console_scripts": project["scripts"], **project["entry-points"]}
+    (info / "entry_points.txt").write_text(
+        "".join(
+            f"[{group}]\n" + "".join(f"{name} = {target}\n" for name, target in entries.items())
+            for group, entries in groups.items()
+        )
+    )
+
+
+def main() -> None:
+    Path("dist").mkdir(exist_ok=True)
+    for old in Path("dist").glob("moeroute-*.whl"):
+        old.unlink()
+    with tempfile.TemporaryDirectory() as folder:
+        package = Path(folder, "moeroute")
+        shutil.copytree("client/python/moeroute", package, ignore=shutil.ignore_patterns("__pycache__"))
+        for proto in Path("proto").glob("*.proto"):
+            shutil.copy(proto, package)
+        built = [*BUILT.glob("moeroute/_native.*.so"), BUILT / "site/moeroute/moeroute-server"]
+        libraries = libraries_of(built)
+        isolate(package, [Path(shutil.copy(file, package)) for file in built], libraries)
+        describe(Path(folder), libraries)
+        print(run(sys.executable, "-m", "wheel", "pack", "-d", "dist", folder), end="")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""The files in deploy/, through the tools that read them."""
+
+import json
+import re
+import socket
+import subprocess
+import time
+import urllib.parse
+import urllib.request
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+
+import moeroute
+from moeroute._program import SERVER
+
+DEPLOY = Path(__file__).parents[2] / "deploy"
+ALERTS = DEPLOY / "monitoring/alerts.yaml"
+PRIVILEGES = re.compile(r"privileged|hostPID|hostIPC|hostNetwork|^ *(pid|ipc):", re.MULTILINE)
+
+
+def expect_known_flags(arguments):
+    usage = subprocess.run([SERVER, "--help"], capture_output=True, text=True, check=False).stdout
+    assert arguments[0] == "serve"
+    for argument in arguments[1:]:
+        assert f"{argument.split('=')[0]} (" in usage
+
+
+def test_compose():
+    text = subprocess.check_output(["docker-compose", "-f", DEPLOY / "compose.yaml", "config"], text=True)
+    assert not PRIVILEGES.search(text)
+    expect_known_flags(yaml.safe_load(text)["services"]["server"]["command"])
+
+
+@pytest.mark.parametrize("name", ["sidecar", "daemonset", "service"])
+def test_kubernetes(name):
+    text = subprocess.check_output(["kustomize", "build", DEPLOY / "kubernetes" / name], text=True)
+    assert not PRIVILEGES.search(text)
+    (pod,) = (each["spec"]["template"]["spec"] for each in yaml.safe_load_all(text) if "template" in each["spec"])
+    containers = {each["name"]: each for each in pod["containers"] + pod.get("initContainers", [])}
+    assert pod["securityContext"]["runAsNonRoot"]
+    assert all({"cpu", "memory"} <= set(each["resources"]["limits"]) for each in containers.values())
+    server = containers["moeroute"]
+    expect_known_flags(server["args"])
+    assert f"--health=0.0.0.0:{server['readinessProbe']['grpc']['port']}" in server["args"]
+
+
+def test_each_alert_fires_on_its_fault():
+    command = ["promtool", "test", "rules", Path(__file__).with_name("alerts_test.yaml")]
+    assert "SUCCESS" in subprocess.check_output(command, text=True)
+
+
+def test_a_real_prometheus_answers_every_query(tmp_path):
+    dashboard = json.loads((DEPLOY / "monitoring/dashboard.json").read_text())
+    queries = [
+        target["expr"].replace("$__rate_interval", "1m").replace("$instance", ".*")
+        for panel in dashboard["panels"]
+        for target in panel["targets"]
+    ]
+    queries += re.findall(r"moeroute_\w+(?:{.*?})?", ALERTS.read_text())
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        web = f"127.0.0.1:{free.getsockname()[1]}"
+
+    def unanswered(query):
+        try:
+            with urllib.request.urlopen(f"http://{web}/api/v1/query?query={urllib.parse.quote(query)}") as reply:
+                results = json.load(reply)["data"]["result"]
+        except OSError:
+            return True
+        return not results or results[0]["value"][1] == "NaN"
+
+    with (
+        moeroute.serve(f"unix:{tmp_path}/s", metrics=0, expert_metrics=True) as server,
+        moeroute.connect(server.addresses[0]) as router,
+    ):
+        job = {"job_name": "moeroute", "scrape_interval": "200ms", "static_configs": [{"targets": [server.metrics_address]}]}
+        (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job], "rule_files": [str(ALERTS)]}))
+        with subprocess.Popen(["prometheus", f"--web.listen-address={web}"], cwd=tmp_path) as prometheus:
+            try:
+                deadline = time.monotonic() + 60
+                while queries and time.monotonic() < deadline:
+                    config = moeroute.RouterConfig(num_experts=8, topk=2)
+                    router.route(config, np.eye(8, dtype=np.float32), block_size=4, layer=3)
+                    queries = list(filter(unanswered, queries))
+                    time.sleep(0.2)
+            finally:
+                prometheus.terminate()
+        with urllib.request.urlopen(f"http://{server.metrics_address}/metrics") as page:
+            subprocess.run(["promtool", "check", "metrics"], input=page.read(), check=True)
+    assert queries == []
