@@ -8,7 +8,7 @@
 #include "bench/report.h"
 #include "client/lane.h"
 #include "kernels/engine/tensor_memory.h"
-#include "server/server.h"
+#include "server/parts.h"
 #include "tests/support/graph.h"
 #include "tests/support/process.h"
 
@@ -18,7 +18,7 @@ namespace {
 using test::OrDie;
 using Samples = std::vector<double>;
 
-constexpr int kSamples = 2000;
+constexpr int kSamples = 1000;
 constexpr int kStepsASample = 10;
 constexpr Device kGpu = Device::Cuda(0);
 
@@ -219,6 +219,26 @@ std::vector<double> TimePlacement(Report& report, const Placement& placement) {
   return row;
 }
 
+void TimeCounting(Report& report) {
+  report.Table("What counting the load adds to a step in an embedded server", "p50, by tokens", {"1", "16", "128"});
+  std::vector<Placement> placements = {{"host client", {}, "cpu"}};
+  if (kernels::GpuCount() > 0) placements.insert(placements.end(), {{"polled", kGpu, "cuda:0"}, {"resident", kGpu, "cuda:0", true, true}});
+  for (const Placement& placement : placements) {
+    const test::TemporaryFolder folder;
+    const auto server = OrDie(Server::Start({{"unix:" + folder.path() + "/s"}, {placement.devices}, placement.resident}));
+    Client counted(placement, server->addresses()[0]);
+    server::Parts::Of(*server).metrics.load.SwitchOff();
+    Client uncounted(placement, server->addresses()[0]);
+    std::vector<double> row;
+    for (const int64_t tokens : {1, 16, 128}) {
+      counted.Prepare(tokens, Client::Way::kInPlace);
+      uncounted.Prepare(tokens, Client::Way::kInPlace);
+      row.push_back(Quantile(counted.Time(), 0.5) - Quantile(uncounted.Time(), 0.5));
+    }
+    report.Row(placement.title, row);
+  }
+}
+
 void TimeIdleServer(Report& report) {
   constexpr int kSeconds = 2;
   const test::ServerProcess server("cpu");
@@ -235,11 +255,13 @@ void TimeIdleServer(Report& report) {
   }
 }
 
+bool UnderMps() { return kernels::GpuCount() > 0 && kernels::ContextName(kGpu) == "mps"; }
+
 // Under MPS, only those that need it.
 std::vector<Placement> Placements() {
   const std::string cpus = "cpu:0,cpu:1,cpu:2,cpu:3,cpu:4,cpu:5,cpu:6,cpu:7";
   if (kernels::GpuCount() == 0) return {{"host client", {}, cpus}};
-  if (kernels::ContextName(kGpu) == "mps") {
+  if (UnderMps()) {
     return {{"polled, under MPS", kGpu, "cuda:0"},
             {.title = "resident, under MPS", .client = kGpu, .devices = "cuda:0", .resident = true}};
   }
@@ -264,6 +286,8 @@ void Lanes(Report& report) {
   report.Table("What a server and one busy lane use, and steps of 16 tokens in 1 and in 8 lanes at once", "",
                {"cores", "GPU MiB", "1: p50", "1: p99", "8: p50", "8: p99"});
   for (const auto& [title, row] : summary) report.Row(title, row);
+  if (UnderMps()) return;
+  TimeCounting(report);
   TimeIdleServer(report);
 }
 

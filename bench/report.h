@@ -34,5 +34,6 @@ void GpuShapes(Report& report);
 void CpuKernels(Report& report);
 void Rpcs(Report& report);
 void Lanes(Report& report);
+void Limits(Report& report);
 
 }  // namespace moeroute::bench

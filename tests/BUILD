@@ -1,4 +1,4 @@
-load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
+load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library", "cc_test")
 
 cc_library(
     name = "reference",
@@ -18,6 +18,34 @@ cc_library(
     ],
 )
 
+cc_library(
+    name = "generator",
+    srcs = ["conformance/generator.cc"],
+    hdrs = ["conformance/generator.h"],
+    deps = [":support"],
+)
+
+cc_library(
+    name = "fuzz_targets",
+    srcs = glob(
+        ["fuzz/*.cc"],
+        exclude = ["fuzz/fuzzer.cc"],
+    ),
+    hdrs = glob(["fuzz/*.h"]),
+    deps = [
+        ":generator",
+        "//server",
+    ],
+)
+
+# With --config=fuzz.
+cc_binary(
+    name = "fuzzer",
+    srcs = ["fuzz/fuzzer.cc"],
+    linkopts = ["-fsanitize=fuzzer"],
+    deps = [":fuzz_targets"],
+)
+
 # One program, so that the bundle carries the kernels once more rather than once a suite.
 cc_test(
     name = "moeroute-tests",
@@ -27,11 +55,12 @@ cc_test(
         "conformance/*",
         "lanes/*",
         "service/*",
-    ]),
+    ], exclude = ["conformance/generator.*"]),
     data = ["//server:moeroute-server"],
     env = {"MOEROUTE_SERVER": "$(rootpath //server:moeroute-server)"},
     visibility = ["//:product"],
     deps = [
+        ":fuzz_targets",
         ":support",
         "//server",
         "//server:command",

@@ -2,6 +2,7 @@
 
 #include "tests/lanes/delays.h"
 #include "tests/service/doomed_client.h"
+#include "tests/service/faulty_server.h"
 
 int main(int argc, char** argv) {
   if (argc == 4 && argv[1] == moeroute::test::kDoomedClientFlag) {
@@ -11,6 +12,8 @@ int main(int argc, char** argv) {
     moeroute::test::BeDelayedServer({{argv[2]}, {argv[3]}, *argv[4] == '1'});
     return 0;
   }
+  if (argc > 1 && argv[1] == moeroute::test::kFaultyServerFlag)
+    return moeroute::test::BeFaultyServer(argc - 1, argv + 1);
   testing::InitGoogleMock(&argc, argv);
   // Death tests start the program again: its threads and CUDA's state would not survive a fork.
   GTEST_FLAG_SET(death_test_style, "threadsafe");

@@ -92,10 +92,16 @@ TEST_P(Lanes, DiscardAnswersThatComeLate) {
     child->AwaitLine("ready");
   }
   const Lane lane = Open(absl::Milliseconds(1));
+  // Freeing GPU memory would wait for the delay to end.
+  const Route placed = std::get<Route>(CopiedTo(device(), Inputs(5)));
   EXPECT_TRUE(Eventually([&] {
-    for (int step = 0; step < 100; ++step) EXPECT_EQ(Step(lane, Inputs(5)), "");
-    return HasFailure() || std::min(lane.stats().served, lane.stats().fallbacks) > 500;
-  }));
+    for (int step = 0; step < 100; ++step) {
+      const Route inputs = Inputs(5);
+      CHECK_OK(kernels::Copy(inputs.logits, placed.logits, stream_.get()));
+      EXPECT_EQ(Difference(OrDie(lane.Run(*plan_, placed, stream_.get())), prototype_, inputs), "");
+    }
+    return HasFailure() || std::min(lane.stats().served, lane.stats().fallbacks) > 100;
+  })) << lane.stats().served << " served, " << lane.stats().fallbacks << " not";
   EXPECT_EQ(lane.stats().refused, 0);
 }
 

@@ -1,4 +1,6 @@
 // Lanes whose server is well.
+#include <thread>
+
 #include "kernels/engine/tensor_memory.h"
 #include "proto/mailbox.h"
 #include "tests/lanes/fixture.h"
@@ -77,6 +79,41 @@ TEST_P(Lanes, FollowAPlansUpdates) {
     EXPECT_EQ(Step(lane, Inputs(4)), "");
   }
   EXPECT_EQ(lane.stats().served, 3);
+}
+
+TEST_P(Lanes, TakeANewPlacementBetweenSteps) {
+  // A mixture of the two would give id 1 or 2 to the second token.
+  const auto placement = [](bool first) {
+    return Route{.logical_to_physical_map = RowOf(first ? Values{0, 1} : Values{2, 3}, DType::kInt32),
+                 .logical_replica_count = VectorOf({first ? 1.0 : 2.0}, DType::kInt32)};
+  };
+  Route prototype = placement(true);
+  prototype.config = {1, 1};
+  prototype.logits = MatrixOf(1, Values(16));
+  prototype.num_physical_experts = 4;
+  const Plan<Route> plan = OrDie(router_.MakePlan(prototype));
+  const Lane lane = Open({plan}, {16, {}, kPatient});
+  const Route placed = std::get<Route>(CopiedTo(device(), Route{.logits = prototype.logits}));
+  Route::Outputs outputs;
+  const auto run = [&] { outputs = OrDie(lane.Run(plan, placed, stream_.get())); };
+  std::optional<Graph> graph;
+  if (device().is_cuda()) graph.emplace(stream_.get(), run);
+  const std::jthread updater([&](const std::stop_token& stop) {
+    for (bool first = false; !stop.stop_requested(); first = !first) CHECK_OK(plan.Update(placement(first)));
+  });
+  Values replicated;
+  for (int token = 0; token < 16; ++token) replicated.push_back(2 + token % 2);
+  int changes = 0;
+  Values last(16);
+  EXPECT_TRUE(Eventually([&] {
+    for (int step = 0; step < 100; ++step) {
+      graph ? graph->Replay() : run();
+      const Values ids = ValuesOf(OrDie(kernels::Clone(outputs.ids, Device::Cpu(), stream_.get())));
+      EXPECT_THAT(ids, testing::AnyOf(Values(16), replicated));
+      changes += std::exchange(last, ids) != ids ? 1 : 0;
+    }
+    return changes >= 50 || HasFailure();
+  }));
 }
 
 TEST_P(Lanes, RefuseBadCallsAndGoOn) {

@@ -1,5 +1,6 @@
 #include "tests/service/doomed_client.h"
 
+#include <absl/strings/match.h>
 #include <unistd.h>
 
 #include <iostream>
@@ -8,12 +9,18 @@
 #include "client/shared_memory.h"
 #include "kernels/engine/tensor_memory.h"
 #include "tests/reference/values.h"
+#include "tests/service/mixed_client.h"
 #include "tests/support/calls.h"
 #include "tests/support/matchers.h"
 
 namespace moeroute::test {
 
 void BeDoomedClient(const std::string& address, const std::string& memory) {
+  if (absl::StrContains(memory, ':')) {
+    MixedClient client(address, memory, kernels::GpuCount() > 0 ? kGpu : Device::Cpu(), getpid());
+    std::cout << "ready\n" << std::flush;
+    while (true) CHECK_EQ(client.Call(), "");
+  }
   const Router router = OrDie(Router::Connect(address));
   if (memory == "lane") {
     const Route step = {.config = {2, 1}, .logits = RowOf({0, 1})};

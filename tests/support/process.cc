@@ -6,6 +6,7 @@
 #include <absl/strings/match.h>
 #include <fcntl.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -99,6 +100,11 @@ void Process::Freeze() const {
 }
 
 void Process::Thaw() const { kill(pid_, SIGCONT); }
+
+void Process::CapMemory(uint64_t bytes) const {
+  const rlimit cap = {bytes, bytes};
+  PCHECK(prlimit(pid_, RLIMIT_DATA, &cap, nullptr) == 0);
+}
 
 int Process::OpenDescriptors() const {
   return static_cast<int>(std::distance(fs::directory_iterator(Proc(pid_, "fd")), {}));

@@ -23,11 +23,14 @@ class Process {
 
   // Reads its output up to a line that holds `marker`, and returns the rest of that line.
   std::string AwaitLine(const std::string& marker);
-  // Returns the status as waitpid() gives it.
+  // Returns the status as waitpid() gives it. Signal 0 only waits.
   int Stop(int signal);
   // Returns once none of its threads runs.
   void Freeze() const;
   void Thaw() const;
+
+  // Makes its allocations fail past so many bytes in all.
+  void CapMemory(uint64_t bytes) const;
 
   int OpenDescriptors() const;
   int MappedMemfds() const;

@@ -1,0 +1,154 @@
+// Quotas, deadlines, stalled clients, stopping, and a device that fails.
+#include <grpcpp/create_channel.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <sys/wait.h>
+
+#include <csignal>
+#include <future>
+
+#include "memory/descriptor_socket.h"
+#include "memory/host.h"
+#include "proto/health.grpc.pb.h"
+#include "server/parts.h"
+#include "tests/service/faulty_server.h"
+#include "tests/service/raw_client.h"
+#include "tests/support/oversize.h"
+
+namespace moeroute::test {
+namespace {
+
+using enum absl::StatusCode;
+using grpc::health::v1::HealthCheckResponse;
+
+class Operation : public testing::Test {
+ protected:
+  // Returns once the server is running them all.
+  void Hold(RawClient& client, uint64_t calls, int milliseconds, bool in_session = true) {
+    v1::BalancedRequest request = HeldCall(milliseconds);
+    if (in_session) request.mutable_call()->set_session_token(client.token());
+    for (uint64_t i = 0; i < calls; ++i) {
+      held_.push_back(std::async([&client, request] { return client.CallAsIs(&Stub::Balanced, request).status(); }));
+      server_.AwaitLine("holding");
+    }
+  }
+
+  void ExpectAllAnswered() {
+    for (std::future<absl::Status>& call : held_) EXPECT_OK(call.get());
+  }
+
+  TemporaryFolder folder_;
+  const std::string address_ = "unix:" + folder_.path() + "/s";
+  Process server_{{"/proc/self/exe", std::string(kFaultyServerFlag), "--devices=cpu", "--health=0", "--listen=" + address_}};
+  const std::string health_ = server_.AwaitLine("health on ");
+  RawClient client_{address_};
+  RawClient other_{address_};
+  std::vector<std::future<absl::Status>> held_;
+};
+
+TEST_F(Operation, ASessionsCallsInFlightAreLimitedAndHoldUpNoOther) {
+  Hold(client_, proto::kSessionLimits.calls.count, 60'000);
+  v1::TopkSoftmaxRequest request = InlineTop1();
+  request.mutable_call()->set_session_token(client_.token());
+  EXPECT_THAT(client_.Ids(request), FailsWith(kResourceExhausted, "a session must have at most 64 calls in flight"));
+  EXPECT_OK(other_.CallAsIs(&Stub::Balanced, LettingGoCall()));
+  ExpectAllAnswered();
+  EXPECT_OK(client_.Ids(request));
+}
+
+TEST_F(Operation, AllCallsInFlightAreLimited) {
+  Hold(client_, proto::kServerLimits.calls.count, 60'000, /*in_session=*/false);
+  EXPECT_THAT(other_.Ids(InlineTop1()), FailsWith(kResourceExhausted, "the server must have at most 256 calls in flight"));
+  server_.Stop(SIGKILL);
+}
+
+TEST_F(Operation, SigtermAnswersEveryAcceptedCall) {
+  Hold(client_, 8, 1000);
+  EXPECT_EQ(server_.Stop(SIGTERM), 0);
+  ExpectAllAnswered();
+}
+
+TEST_F(Operation, AfterAStickyErrorTheServerTurnsUnhealthyAndExitsNonZero) {
+  const auto stub = grpc::health::v1::Health::NewStub(grpc::CreateChannel(health_, grpc::InsecureChannelCredentials()));
+  const auto health = [&] {
+    grpc::ClientContext context;
+    HealthCheckResponse response;
+    stub->Check(&context, {}, &response);
+    return response.status();
+  };
+  EXPECT_EQ(health(), HealthCheckResponse::SERVING);
+  Hold(other_, 1, 1500);  // It keeps the server draining.
+  EXPECT_THAT(client_.CallAsIs(&Stub::Balanced, BreakingCall()), FailsWith(kInternal, "illegal memory access"));
+  EXPECT_TRUE(Eventually([&] { return health() == HealthCheckResponse::NOT_SERVING; }));
+  EXPECT_THAT(server_.AwaitLine("cpu:0 has failed: "), testing::HasSubstr("illegal memory access"));
+  EXPECT_EQ(server_.Stop(0), W_EXITCODE(1, 0));
+}
+
+TEST_F(Operation, AClientThatStopsReadingOrWritingDelaysNobody) {
+  const memory::Descriptor deaf = OrDie(memory::Connect(folder_.path() + "/s.session"));
+  for (int i = 0; i < 10'000; ++i) memory::Send(deaf, "not a ticket").IgnoreError();
+  const memory::Descriptor mute(socket(AF_UNIX, SOCK_STREAM, 0));
+  sockaddr_un path = {.sun_family = AF_UNIX};
+  (folder_.path() + "/s").copy(path.sun_path, sizeof(path.sun_path));
+  ASSERT_EQ(connect(mute.get(), reinterpret_cast<sockaddr*>(&path), sizeof(path)), 0);
+  ASSERT_OK(memory::Send(mute, "PRI * HT"));
+  RawClient newcomer(address_);
+  const memory::Shareable block = OrDie(memory::CreateHost(8));
+  EXPECT_OK(newcomer.Ids(newcomer.Top1(OrDie(newcomer.Register(block.descriptor, 8)), 0, 1, 2)));
+  EXPECT_EQ(server_.Stop(SIGTERM), 0);
+}
+
+TEST(Limits, ARequestTenTimesPastEachIsRefusedWithinAGibibyte) {
+  const ServerProcess server("cpu");
+  server.CapMemory(proto::kGiB);
+  ForEachOversizeRequest(server.unix_address, [](const std::string& refusal, absl::FunctionRef<absl::Status()> send) {
+    EXPECT_THAT(send(), testing::AnyOf(IsInvalid(refusal), FailsWith(kResourceExhausted, refusal)));
+  });
+  EXPECT_OK(RawClient(server.unix_address).Ids(InlineTop1()));
+}
+
+TEST(Limits, SessionsShareTheServersQuota) {
+  server::Quota total("things", {3, 10});
+  server::Quota first("things", {2, 8}, &total);
+  server::Quota second("things", {2, 8}, &total);
+  std::vector leases = {OrDie(first.Take(8)), OrDie(first.Take())};
+  EXPECT_THAT(first.Take(), FailsWith(kResourceExhausted, "a session must have at most 2 things"));
+  EXPECT_THAT(second.Take(3), FailsWith(kResourceExhausted, "the server's things must have at most 10 bytes, got 3 on top of 8"));
+  leases.push_back(OrDie(second.Take(2)));
+  EXPECT_THAT(second.Take(), FailsWith(kResourceExhausted, "the server must have at most 3 things"));
+  leases.clear();
+  EXPECT_EQ(total.used().count + total.used().bytes, 0);
+}
+
+class Deadlines : public testing::Test {
+ protected:
+  // Of one that the server cannot finish.
+  template <class Request, class Response>
+  void ExpectDropped(client::Method<Request, Response> method, const Request& request) {
+    client::Link hasty(OrDie(proto::Address::Parse(server_->addresses()[0])), absl::Milliseconds(300));
+    EXPECT_THAT(hasty.CallAsIs(method, request), FailsWith(kDeadlineExceeded, ""));
+    EXPECT_TRUE(Eventually([&] { return parts_.sessions.totals().calls.used().count == 0; }));
+  }
+
+  TemporaryFolder folder_;
+  std::unique_ptr<Server> server_ = OrDie(Server::Start({{"unix:" + folder_.path() + "/s"}}));
+  server::Parts& parts_ = server::Parts::Of(*server_);
+  RawClient client_{server_->addresses()[0]};
+};
+
+TEST_F(Deadlines, EndAReleaseThatWaitsForItsBuffer) {
+  v1::ReleaseBufferRequest request;
+  request.set_session_token(client_.token());
+  request.set_buffer_id(OrDie(client_.Register(OrDie(memory::CreateHost(8)).descriptor, 8)));
+  const auto in_use = OrDie(OrDie(parts_.sessions.Find("", client_.token()))->buffers.Find(request.buffer_id()));
+  ExpectDropped(&Stub::ReleaseBuffer, request);
+}
+
+TEST_F(Deadlines, EndACallThatWaitsForItsGpu) {
+  SKIP_WITHOUT_GPUS(1);
+  const std::lock_guard busy(*parts_.executors.all()[0].turn);
+  ExpectDropped(&Stub::TopkSoftmax, InlineTop1());
+}
+
+}  // namespace
+}  // namespace moeroute::test

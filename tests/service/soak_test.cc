@@ -1,0 +1,82 @@
+// ./run soak runs this at its full length.
+#include <absl/strings/numbers.h>
+#include <absl/time/clock.h>
+
+#include <csignal>
+#include <thread>
+
+#include "tests/service/doomed_client.h"
+#include "tests/service/mixed_client.h"
+#include "tests/service/raw_client.h"
+#include "tests/support/graph.h"
+
+namespace moeroute::test {
+namespace {
+
+constexpr int kClients = 64;
+
+// Returns how many others were killed meanwhile.
+int Soak(const ServerProcess& server, Device device, int calls) {
+  std::atomic<int> left = calls;
+  std::atomic<int> right = 0;
+  std::vector<std::jthread> clients;
+  clients.reserve(kClients);
+  for (int seed = 0; seed < kClients; ++seed) {
+    clients.emplace_back([&, seed] {
+      MixedClient client(server.unix_address, server.tcp_address, seed % 8 == 0 ? device : Device::Cpu(), seed);
+      while (left-- > 0) {
+        ASSERT_EQ(client.Call(), "");
+        ++right;
+      }
+    });
+  }
+  int killed = 0;
+  for (Random random(calls); left > 0 && !testing::Test::HasFailure(); ++killed) {
+    Process victim({"/proc/self/exe", std::string(kDoomedClientFlag), server.unix_address, server.tcp_address});
+    if (random() % 4 != 0) victim.AwaitLine("ready");
+    absl::SleepFor(absl::Milliseconds(random() % 200));
+    EXPECT_EQ(victim.Stop(SIGKILL), SIGKILL);
+  }
+  clients.clear();
+  EXPECT_EQ(right, calls);
+  return killed;
+}
+
+TEST(Soak, NoAnswerIsWrongOrLostAndEverythingIsFreed) {
+  const Device device = kernels::GpuCount() > 0 ? kGpu : Device::Cpu();
+  if (device.is_cuda() && kernels::ContextName(device) == "mps")
+    GTEST_SKIP() << "needs processes that may be killed: not under MPS";
+  int calls = 5000;
+  if (const char* text = std::getenv("MOEROUTE_SOAK_CALLS"))
+    ASSERT_TRUE(absl::SimpleAtoi(text, &calls)) << "CALLS must be a number, got " << text;
+  const ServerProcess server(device.ToString());
+  const auto used_gpu_mebibytes = [&] {
+    size_t free = 0;
+    size_t total = 0;
+    if (device.is_cuda()) CheckCuda(cudaMemGetInfo(&free, &total));
+    return static_cast<double>((total - free) >> 20);
+  };
+
+  // A first round makes the threads, pools and tables that a server keeps.
+  const int idle_descriptors = server.OpenDescriptors();
+  const auto settle = [&] {
+    EXPECT_TRUE(Eventually([&] { return server.MappedMemfds() == 0 && server.OpenDescriptors() <= idle_descriptors; }))
+        << server.OpenDescriptors() << " descriptors, from " << idle_descriptors;
+  };
+  Soak(server, device, 2000);
+  settle();
+  const double memory = server.ResidentMebibytes();
+  const double gpu_memory = used_gpu_mebibytes();
+
+  const int killed = Soak(server, device, calls);
+  settle();
+  constexpr double kSlack = 16;
+  EXPECT_TRUE(Eventually([&] { return server.ResidentMebibytes() < memory + kSlack; }));
+  EXPECT_TRUE(Eventually([&] { return used_gpu_mebibytes() < gpu_memory + kSlack; }));
+  absl::PrintF("%d calls, %d clients killed; descriptors %d then %d; MiB %.0f then %.0f, on the GPU %.0f then %.0f\n",
+               calls, killed, idle_descriptors, server.OpenDescriptors(), memory, server.ResidentMebibytes(), gpu_memory,
+               used_gpu_mebibytes());
+}
+
+}  // namespace
+}  // namespace moeroute::test
