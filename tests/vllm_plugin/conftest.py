@@ -1,0 +1,96 @@
+"""vLLM's real MoE layer. Its experts' kernels need a GPU, so without one they are plain torch."""
+
+import itertools
+import os
+
+import pytest
+import torch
+from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
+from vllm.distributed import init_distributed_environment, initialize_model_parallel
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.fused_moe import layer as layers
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.plugins import load_general_plugins
+from vllm.v1.worker.workspace import init_workspace_manager
+
+from moeroute import vllm_plugin
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+NUMBERS = itertools.count()
+
+
+class PlainMethod(FusedMoEMethodBase):
+    is_monolithic = False
+
+    def create_weights(self, *arguments, **options):
+        pass
+
+    def get_fused_moe_quant_config(self, layer):
+        return None
+
+    def apply(self, layer, x, topk_weights, topk_ids, **options):
+        return x * (topk_weights * (topk_ids + 1) / 64).sum(-1, keepdim=True).to(x.dtype)
+
+    def apply_monolithic(self, layer, x, **options):
+        return x
+
+
+class PlainExperts(RoutedExperts):
+    def _get_quant_method(self, prefix, quant_config, moe_config):
+        return PlainMethod(moe_config)
+
+
+class Model:
+    def __init__(self, config):
+        self.config = config
+
+    def layer(self, *, plain=DEVICE == "cpu", **options):
+        factory = getattr(layers, "FusedMoEFactory", None) or layers.FusedMoE
+        layer = factory(
+            **{"num_experts": 64, "top_k": 4, **options},
+            hidden_size=128,
+            intermediate_size=128,
+            params_dtype=torch.bfloat16,
+            prefix=f"model.layers.{next(NUMBERS)}.mlp",
+            routed_experts_cls=PlainExperts if plain else None,
+        )
+        torch.manual_seed(0)
+        for name, weight in layer.named_parameters():
+            if name.endswith("_weight"):
+                weight.data.normal_(std=0.05)
+        layer.routed_experts.quant_method.process_weights_after_loading(layer.routed_experts)
+        return layer
+
+    def run(self, layer, logits, **options):
+        """The layer's output, and the experts that it chose."""
+        chosen = []
+        layer.router.set_capture_fn(lambda ids: chosen.append(ids.clone()))
+        hidden = torch.arange(len(logits) * 128).view(-1, 128).sin().bfloat16()
+        with set_forward_context(None, self.config, num_tokens=len(logits)):
+            output = layer(hidden, logits, **options)
+        return output, chosen[0].sort().values if chosen else None
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _vllm(tmp_path_factory):
+    os.environ.update(MOEROUTE_VLLM="local", GLOO_SOCKET_IFNAME="lo", VLLM_HOST_IP="127.0.0.1")
+    with set_current_vllm_config(VllmConfig(device_config=DeviceConfig(DEVICE))):
+        load_general_plugins()
+        init_distributed_environment(1, 0, f"file://{tmp_path_factory.mktemp('vllm')}/store", 0, "gloo")
+        initialize_model_parallel(1, 1)
+    init_workspace_manager(torch.device(DEVICE))
+
+
+@pytest.fixture
+def model(monkeypatch):
+    """Call it with a mode. vLLM compiles its grouped top-k, which would only take time here."""
+    config = VllmConfig(device_config=DeviceConfig(DEVICE))
+
+    def in_mode(mode):
+        monkeypatch.setenv("MOEROUTE_VLLM", mode)
+        vllm_plugin.register()
+        return Model(config)
+
+    with set_current_vllm_config(config), torch.device(DEVICE), torch.compiler.set_stance("force_eager"):
+        yield in_mode

@@ -1,0 +1,186 @@
+"""The plugin, loaded by real vLLM through its entry point."""
+
+import gc
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from vllm.model_executor.layers.fused_moe.router import routing_simulator_router as simulator
+from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import grouped_topk
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+
+import moeroute
+from moeroute import vllm_plugin
+
+GPU = torch.cuda.is_available()
+GROUPS = {"use_grouped_topk": True, "num_expert_group": 8, "topk_group": 3}
+DEEPSEEK_V3 = {**GROUPS, "scoring_func": "sigmoid", "routed_scaling_factor": 2.5, "bias": True}
+KINDS = {
+    "DeepSeek-V3": DEEPSEEK_V3,
+    "scaled at the output": {**DEEPSEEK_V3, "apply_routed_scale_to_output": True},
+    "DeepSeek-V2": {**GROUPS, "renormalize": False, "routed_scaling_factor": 16.0},
+    "Qwen3": {},
+    "MiniMax-M2": {"scoring_func": "sigmoid", "bias": True},
+}
+
+
+class StockRunner(MoERunner):
+    """Has another name, so it is not replaced."""
+
+
+def build(model, options, **more):
+    """As in a model, the bias is filled only after the layer is built."""
+    options = {**options, **more}
+    bias = torch.nn.Parameter(torch.full((64,), torch.nan)) if options.pop("bias", False) else None
+    layer = model.layer(e_score_correction_bias=bias, **options)
+    if bias is not None:
+        bias.data.copy_(torch.arange(64).cos() / 4)
+    return layer
+
+
+def expect_vllms_answer(model, layer, options, logits):
+    if not GPU and "use_grouped_topk" not in options:
+        # vLLM's flat top-k is CUDA only, but one group of all experts is the same.
+        options = {**options, "use_grouped_topk": True, "num_expert_group": 2, "topk_group": 2}
+    stock = build(model, options, runner_cls=StockRunner)
+    if options.get("bias"):
+        stock.router.e_score_correction_bias.data.copy_(layer.router.e_score_correction_bias)
+    (output, ids), (expected, expected_ids) = model.run(layer, logits), model.run(stock, logits)
+    assert torch.equal(ids, expected_ids)
+    torch.testing.assert_close(output, expected, rtol=0.02, atol=0.02 * float(expected.abs().max()))
+
+
+@pytest.fixture
+def lane_server(tmp_path, monkeypatch):
+    gc.collect()  # Earlier tests' layers.
+    with moeroute.serve(f"unix:{tmp_path}/s") as server:
+        monkeypatch.setenv("MOEROUTE_VLLM_SERVER", server.addresses[0])
+        monkeypatch.setenv("MOEROUTE_VLLM_TIMEOUT_MS", "2000")
+        yield
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_moeroute_is_called_and_chooses_vllms_experts(model, kind, monkeypatch):
+    calls, route = [], moeroute.Router.route
+    monkeypatch.setattr(moeroute.Router, "route", lambda *given, **named: calls.append(1) or route(*given, **named))
+    local = model("local")
+    layer = build(local, KINDS[kind])
+    expect_vllms_answer(local, layer, KINDS[kind], torch.randn(37, 64))
+    assert calls == [1]
+    assert vllm_plugin.report()[layer.layer_name] == {}
+
+
+def test_a_hash_layer(model):
+    local, table, tokens = model("local"), torch.rand(10, 64).argsort()[:, :4].int(), torch.tensor([7, 0, 9])
+    layer = local.layer(scoring_func="sqrtsoftplus", hash_indices_table=table)
+    assert torch.equal(local.run(layer, torch.randn(3, 64), input_ids=tokens)[1], table[tokens].sort().values)
+
+
+@pytest.mark.usefixtures("lane_server")
+def test_layers_share_a_lane_and_follow_a_reload(model):
+    lanes = model("lane")
+    first, second = build(lanes, DEEPSEEK_V3), build(lanes, DEEPSEEK_V3)
+    for rows in (5, 200, 9):
+        second.router.e_score_correction_bias.data.normal_()
+        for layer in (first, second):
+            expect_vllms_answer(lanes, layer, DEEPSEEK_V3, torch.randn(rows, 64))
+    second.router.e_score_correction_bias.data.normal_()
+    vllm_plugin.refresh()
+    expect_vllms_answer(lanes, second, DEEPSEEK_V3, torch.randn(3, 64))
+    assert vllm_plugin.report()[first.layer_name] == {"lanes": {"served": 5, "fallbacks": 0}}
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU, and this machine has none")
+@pytest.mark.usefixtures("lane_server")
+@pytest.mark.parametrize("mode", ["local", "lane", "shadow"])
+def test_a_captured_layer_replays(model, mode):
+    served, logits = model(mode), torch.randn(6, 64)
+    layer = build(served, DEEPSEEK_V3)
+    served.run(layer, logits)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = served.run(layer, logits)
+    logits.normal_()
+    graph.replay()
+    torch.cuda.synchronize()
+    assert all(map(torch.equal, replayed, served.run(layer, logits)))
+    assert vllm_plugin.report()[layer.layer_name].get("equal") == (18 if mode == "shadow" else None)
+
+
+def test_shadow_mode_uses_vllms_answer_and_counts_ours(model):
+    shadow = model("shadow")
+    layer = build(shadow, GROUPS)
+    logits = torch.cat([torch.randn(20, 64), torch.zeros(1, 64), torch.randn(9, 64).round()])
+    _, ids = shadow.run(layer, logits)
+    theirs = grouped_topk(logits, logits, 4, True, 8, 3)[1].sort().values
+    config = moeroute.RouterConfig(num_experts=64, topk=4, num_expert_group=8, topk_group=3)
+    ties = int((moeroute.local().route(config, logits).ids.sort().values != theirs).any(-1).sum())
+    assert torch.equal(ids, theirs)
+    assert GPU or ties > 0
+    assert vllm_plugin.report()[layer.layer_name] == {"equal": 30 - ties, "tied": ties, "different": 0}
+
+
+def test_shadow_mode_tells_a_wrong_answer_from_a_tie():
+    from moeroute.vllm_plugin._shadow import classify
+
+    config = moeroute.RouterConfig(num_experts=3, topk=1)
+    logits = torch.tensor([[1.0, 1.0, 0.0]]).expand(4, 3)
+    ours = moeroute.local().route(config, logits)
+    weights = ours.weights * torch.tensor([[1], [2], [1], [1]])
+    assert classify(config, logits, None, ours, weights, torch.tensor([[0], [0], [1], [2]])).tolist() == [1, 1, 2]
+
+
+def test_a_layer_that_it_cannot_serve_is_reported(model):
+    local = model("local")
+
+    def first_experts(hidden_states, gating_output, topk, renormalize):
+        return gating_output[:, :topk].contiguous(), torch.arange(topk).repeat(len(gating_output), 1).int()
+
+    custom, monolithic = local.layer(custom_routing_function=first_experts), local.layer(plain=True)
+    monolithic.routed_experts.quant_method.is_monolithic = True
+    assert local.run(custom, torch.randn(1, 64))[1].tolist() == [[0, 1, 2, 3]]
+    assert local.run(monolithic, torch.randn(1, 64))[1] is None
+    report = vllm_plugin.report()
+    assert report[custom.layer_name] == {"not_served": "its router is a CustomRoutingRouter"}
+    assert "routes inside its own kernel" in report[monolithic.layer_name]["not_served"]
+
+
+@pytest.mark.parametrize("name", ["moeroute_balanced", "afd_balanced"])
+def test_forced_balanced_routing(model, monkeypatch, name):
+    monkeypatch.setattr(simulator.RoutingSimulator, "_routing_strategies", {})
+    monkeypatch.setenv("VLLM_MOE_ROUTING_SIMULATION_STRATEGY", name)
+    monkeypatch.setenv("AFD_BENCHMARK_FORCE_LB_TOPN_PER_RANK", "6")
+    router = model("local").layer().router
+
+    def select(rows, dtype=None):
+        return router.select_experts(torch.empty(rows, 128), torch.empty(rows, 64), dtype)
+
+    weights, ids = select(2)
+    assert (weights.tolist(), ids.tolist()) == ([[0.25] * 4] * 2, [[0, 1, 2, 3], [4, 5, 0, 1]])
+    assert select(1)[1].data_ptr() == ids.data_ptr()
+    assert select(300)[1].flatten().tolist() == [route % 6 for route in range(1200)]
+    assert select(1, torch.int64)[1].dtype == torch.int64
+
+
+def test_afd_plugins_own_strategy_is_left_alone(model, monkeypatch):
+    monkeypatch.setattr(simulator.RoutingSimulator, "_routing_strategies", {"afd_balanced": "theirs"})
+    monkeypatch.setenv("VLLM_MOE_ROUTING_SIMULATION_STRATEGY", "afd_balanced")
+    model("local")
+    assert simulator.RoutingSimulator._routing_strategies["afd_balanced"] == "theirs"
+
+
+def test_a_bad_setting_is_named(model):
+    with pytest.raises(ValueError, match=r"MOEROUTE_VLLM must be one of \(local, lane, shadow\), got 'on'"):
+        model("on")
+
+
+def test_it_does_nothing_until_it_is_turned_on():
+    program = """
+import sys, vllm.plugins
+from vllm.model_executor.custom_op import op_registry_oot
+vllm.plugins.load_general_plugins()
+sys.exit("moeroute.vllm_plugin" not in sys.modules or "MoERunner" in op_registry_oot)
+"""
+    assert subprocess.call([sys.executable, "-c", program], env={**os.environ, "MOEROUTE_VLLM": ""}) == 0
