@@ -6,6 +6,7 @@
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/grpcpp.h>
 #include <grpcpp/health_check_service_interface.h>
+#include <grpcpp/resource_quota.h>
 #include <spdlog/spdlog.h>
 
 #include "kernels/engine/tensor_memory.h"
@@ -54,6 +55,7 @@ absl::Status Parts::Listen(const ServerOptions& options) {
   grpc::ServerBuilder builder;
   builder.RegisterService(&service);
   builder.SetMaxReceiveMessageSize(proto::kMaxMessageBytes);
+  builder.SetResourceQuota(grpc::ResourceQuota().Resize(proto::kMaxArrivingBytes));
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   std::vector<int> ports(parsed.size());
   for (size_t i = 0; i < parsed.size(); ++i) {

@@ -7,7 +7,7 @@ dependencies:
   - cuda-version=12.9
   - cuda-nvcc-impl
   - cuda-cudart-static
-  - libgrpc
+  - libgrpc=1.83 # Earlier ones receive the whole of a message that is too large.
   - libprotobuf
   - libabseil
   - spdlog

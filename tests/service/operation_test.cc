@@ -98,7 +98,7 @@ TEST_F(Operation, AClientThatStopsReadingOrWritingDelaysNobody) {
   EXPECT_EQ(server_.Stop(SIGTERM), 0);
 }
 
-TEST(Limits, ARequestTenTimesPastEachIsRefusedWithinAGibibyte) {
+TEST(Limits, ARequestTenTimesPastEachIsRefusedUnderAMemoryCap) {
   const ServerProcess server("cpu");
   server.CapMemory(proto::kGiB);
   ForEachOversizeRequest(server.unix_address, [](const std::string& refusal, absl::FunctionRef<absl::Status()> send) {

@@ -68,8 +68,8 @@ void ForEachOversizeRequest(
     return all;
   };
 
-  send("(1048576), got 10485760", &Stub::TopkSoftmax, "topk: 1 gating_output " + tensor("FLOAT32", 10 << 20, 256));
-  send("(4096), got 40960", &Stub::TopkSoftmax, "topk: 1 gating_output " + tensor("FLOAT32", 1024, 40960));
+  send("at most 1048576 rows", &Stub::TopkSoftmax, "topk: 1 gating_output " + tensor("FLOAT32", 10 << 20, 256));
+  send("4096 columns", &Stub::TopkSoftmax, "topk: 1 gating_output " + tensor("FLOAT32", 1024, 40960));
   send("67108864", &Stub::Balanced, "num_tokens: 1048576 num_experts: 4096 topk: 640 ep_size: 1");
   send("268435456", &Stub::AlignBlockSize, "num_experts: 4096 block_size: 655360 topk_ids " + tensor("INT32", 4096, 1));
   send("num_expert_group", &Stub::GroupedTopk, "num_expert_group: 320 topk_group: 1 topk: 1 scores " + row);

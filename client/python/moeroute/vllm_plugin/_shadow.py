@@ -31,13 +31,15 @@ def classify(
     keys = keys if bias is None else keys + bias
     chosen = ids.clamp(0, config.num_experts - 1)
     keys = keys.scatter_add(-1, chosen, rounding * keys.gather(-1, chosen).abs())
-    by_keys = RouterConfig(
-        num_experts=config.num_experts,
-        topk=config.topk,
-        num_expert_group=config.num_expert_group,
-        topk_group=config.topk_group,
-        scoring_func="none",
-        group_score="max" if bias is None else "top2_sum",
-    )
-    tied = ~same_ids & (local().route(by_keys, keys).ids.sort(-1).values == ids).all(-1)
+    if config.num_expert_group > 1:
+        raised = local().grouped_topk(
+            keys,
+            num_expert_group=config.num_expert_group,
+            topk_group=config.topk_group,
+            topk=config.topk,
+            group_score="max" if bias is None else "top2_sum",
+        ).ids
+    else:
+        raised = keys.topk(config.topk).indices
+    tied = ~same_ids & (raised.sort(-1).values == ids).all(-1)
     return torch.stack((equal, tied, ~(equal | tied))).sum(-1)
