@@ -1,7 +1,6 @@
 # What building and running moeroute needs. After editing, run ./run lock.
 channels: [conda-forge]
 dependencies:
-  - bazel=7.7.1
   - gxx_linux-64=14
   - sysroot_linux-64=2.28
   - cuda-version=12.9
