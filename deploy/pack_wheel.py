@@ -1,7 +1,8 @@
 """Packs the Python package and the libraries that it needs into dist/. Called by ./run dist.
 
 Its host may have loaded other versions of libstdc++, Abseil, gRPC or OpenSSL, in any order. So the
-wheel's copies get file and symbol names of their own.
+wheel's copies get file and symbol names of their own. The tests use that form too: --unpacked
+writes only dist/unpacked/moeroute.
 """
 
 import concurrent.futures
@@ -86,19 +87,21 @@ def describe(root: Path, libraries: dict[str, Path]) -> None:
 
 
 def main() -> None:
-    Path("dist").mkdir(exist_ok=True)
+    root = Path("dist/unpacked")
+    shutil.rmtree(root, ignore_errors=True)
+    package = root / "moeroute"
+    shutil.copytree("client/python/moeroute", package, ignore=shutil.ignore_patterns("__pycache__"))
+    for proto in Path("proto").glob("*.proto"):
+        shutil.copy(proto, package)
+    built = [*BUILT.glob("moeroute/_native.*.so"), BUILT / "site/moeroute/moeroute-server"]
+    libraries = libraries_of(built)
+    isolate(package, [Path(shutil.copy(file, package)) for file in built], libraries)
+    if sys.argv[1:] == ["--unpacked"]:
+        return
+    describe(root, libraries)
     for old in Path("dist").glob("moeroute-*.whl"):
         old.unlink()
-    with tempfile.TemporaryDirectory() as folder:
-        package = Path(folder, "moeroute")
-        shutil.copytree("client/python/moeroute", package, ignore=shutil.ignore_patterns("__pycache__"))
-        for proto in Path("proto").glob("*.proto"):
-            shutil.copy(proto, package)
-        built = [*BUILT.glob("moeroute/_native.*.so"), BUILT / "site/moeroute/moeroute-server"]
-        libraries = libraries_of(built)
-        isolate(package, [Path(shutil.copy(file, package)) for file in built], libraries)
-        describe(Path(folder), libraries)
-        print(run(sys.executable, "-m", "wheel", "pack", "-d", "dist", folder), end="")
+    print(run(sys.executable, "-m", "wheel", "pack", "-d", "dist", root), end="")
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ namespace moeroute::kernels {
 template <class To, class From>
 MOEROUTE_SHARED To BitsAs(From from) {
   To to;
-  memcpy(&to, &from, sizeof(to));
+  memcpy(static_cast<void*>(&to), &from, sizeof(to));
   return to;
 }
 

@@ -90,7 +90,7 @@ void Load::Read(v1::GetActivityResponse& activity) {
     if (last == nullptr || last->layer() != layer || last->load_size() != experts) {
       last = activity.add_layers();
       last->set_layer(layer);
-      last->mutable_load()->Resize(kernels::Narrow(experts), 0);
+      last->mutable_load()->resize(kernels::Narrow(experts), 0);
     }
     for (int i = 0; i < experts; ++i) last->set_load(i, last->load(i) + counter(Tally::kExperts + i));
   }

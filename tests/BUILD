@@ -41,6 +41,7 @@ cc_library(
 # With --config=fuzz.
 cc_binary(
     name = "fuzzer",
+    tags = ["manual"],  # It needs --config=fuzz.
     srcs = ["fuzz/fuzzer.cc"],
     linkopts = ["-fsanitize=fuzzer"],
     deps = [":fuzz_targets"],

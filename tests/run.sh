@@ -15,7 +15,8 @@ bazel-bin/tests/races --gtest_output="xml:$results/races.xml" >>"$results/log" 2
 awk '/^\[ RUN/ { held = "" } { held = held $0 "\n" } /^\[  FAILED  \].* ms\)$/ { printf "%s", held }
      /^\[(       OK|  SKIPPED|  FAILED)/ { held = "" } /^needs / { skips[$0]++ }
      END { printf "%s", held; for (why in skips) print "C++: skipped " skips[why] ": " why }' "$results/log"
-PATH="$PATH:$check/bin" "$check/bin/python" -m pytest -q -rfEs --junitxml="$results/python.xml" tests || status=1
+python deploy/pack_wheel.py --unpacked
+PATH="$check/bin:$PATH" PYTHONPATH="$PWD/dist/unpacked" python -m pytest -q -rfEs --junitxml="$results/python.xml" tests || status=1
 
 python - "$results"/{cpp,races,python}.xml <<'PYTHON'
 import collections, os, sys

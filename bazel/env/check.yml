@@ -10,7 +10,7 @@ dependencies:
   - pytorch-cpu
   - nomkl
   - transformers>=5
-  - grpcio=1.78 # Not with the Abseil of build.txt: two gRPC libraries cannot share one.
+  - grpcio
   - protobuf
   - grpcurl
   - clang-tools=22

@@ -66,7 +66,8 @@ def test_the_images_last_stage_in_a_bare_debian_root(tmp_path):
         pytest.skip("needs root and debootstrap")
     run("debootstrap", "--variant=minbase", "bookworm", tmp_path)
     tmp_path.chmod(0o755)
-    shutil.copytree(ROOT / "dist", tmp_path / "dist", ignore=shutil.ignore_patterns("moeroute", "*.gz"))
+    (tmp_path / "dist").mkdir()
+    shutil.copy(WHEEL, tmp_path / "dist")
     # This host's own trust in its package servers.
     shutil.copy("/etc/ssl/certs/ca-certificates.crt", tmp_path / "trusted.crt")
     environment = {**os.environ, "PATH": "/usr/sbin:/usr/bin", "PIP_CERT": "/trusted.crt"}

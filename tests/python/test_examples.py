@@ -1,10 +1,12 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+ROOT = Path(__file__).parents[2]
+EXAMPLES = ROOT / "examples"
 
 
 def test_demo():
@@ -21,3 +23,13 @@ def test_expert_gemm(server):
 def test_afd(options):
     command = [sys.executable, EXAMPLES / "afd.py", "--steps=2", *options]
     assert "match the single-process model" in subprocess.check_output(command, text=True)
+
+
+@pytest.mark.parametrize("page", ["README", "docs/python", "docs/pytorch", "docs/lanes"])
+def test_the_manuals_programs_run(page, start_server, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path))
+    start_server().after("listening on ")
+    programs = re.findall(r"```python\n(.*?)```", (ROOT / f"{page}.md").read_text(), re.DOTALL)
+    assert programs
+    for program in programs:
+        exec(program, {})

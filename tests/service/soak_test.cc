@@ -47,8 +47,9 @@ TEST(Soak, NoAnswerIsWrongOrLostAndEverythingIsFreed) {
   if (device.is_cuda() && kernels::ContextName(device) == "mps")
     GTEST_SKIP() << "needs processes that may be killed: not under MPS";
   int calls = 5000;
-  if (const char* text = std::getenv("MOEROUTE_SOAK_CALLS"))
+  if (const char* text = std::getenv("MOEROUTE_SOAK_CALLS")) {
     ASSERT_TRUE(absl::SimpleAtoi(text, &calls)) << "CALLS must be a number, got " << text;
+  }
   const ServerProcess server(device.ToString());
   const auto used_gpu_mebibytes = [&] {
     size_t free = 0;
