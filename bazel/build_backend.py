@@ -6,7 +6,9 @@ import subprocess
 from pathlib import Path
 
 
-def build_wheel(wheel_directory: str, config_settings: object = None, metadata_directory: object = None) -> str:
+def build_wheel(
+    wheel_directory: str, config_settings: object = None, metadata_directory: object = None
+) -> str:
     # pip's isolation would hide the toolchain's own Python packages.
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     try:

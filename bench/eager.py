@@ -35,9 +35,13 @@ def main() -> None:
     calls: dict[str, Callable[[], object]] = {
         "torch.neg, for scale": lambda: torch.neg(bias),
         "vllm_ops.topk_sigmoid": lambda: vllm_ops.topk_sigmoid(*flat, logits, True, bias),
-        "vllm_ops.moe_align_block_size": lambda: vllm_ops.moe_align_block_size(flat[1], 256, 64, *aligned),
+        "vllm_ops.moe_align_block_size": lambda: vllm_ops.moe_align_block_size(
+            flat[1], 256, 64, *aligned
+        ),
         "vllm_ops.grouped_topk": lambda: vllm_ops.grouped_topk(logits, 8, 4, 8, True, 2.5, bias, 1),
-        "ops.grouped_topk": lambda: ops.grouped_topk(logits, bias, num_expert_group=8, topk_group=4, topk=8, scoring_func="sigmoid"),
+        "ops.grouped_topk": lambda: ops.grouped_topk(
+            logits, bias, num_expert_group=8, topk_group=4, topk=8, scoring_func="sigmoid"
+        ),
         "ops.topk_sigmoid": lambda: ops.topk_sigmoid(logits, bias, topk=8),
         "ops.route": lambda: ops.route(logits, bias, topk=8, block_size=64),
         "Router.topk_sigmoid": lambda: router.topk_sigmoid(logits, bias, topk=8),

@@ -47,7 +47,10 @@ class Client {
         local_(OrDie(Router::Local().MakePlan(Prototype()))),
         plan_(OrDie(router_.MakePlan(Prototype()))),
         lane_(OrDie(Lane::Open(router_, {plan_},
-                               {.max_tokens = 128, .device = device_, .timeout = absl::Seconds(1), .pinned = placement.pinned}))) {}
+                               {.max_tokens = 128,
+                                .device = device_,
+                                .timeout = absl::Seconds(1),
+                                .pinned = placement.pinned}))) {}
   Client(const Client&) = delete;
   ~Client() { CHECK_EQ(lane_.stats().fallbacks, 0U); }
 
@@ -126,8 +129,9 @@ void TimeOneLane(Report& report, const Placement& placement, const std::string& 
   const bool on_gpu = placement.client.is_cuda();
   std::vector<std::string> columns = {"p50", "p99", "p99.9"};
   if (on_gpu) columns.insert(columns.end(), {"busy p50", "busy p99", "busy p99.9"});
-  report.Table(absl::StrCat("Lane: ", placement.title, ", served on ", client.lane().stats().server_device),
-               "Microseconds a step", columns);
+  report.Table(
+      absl::StrCat("Lane: ", placement.title, ", served on ", client.lane().stats().server_device),
+      "Microseconds a step", columns);
   for (const int64_t tokens : {1, 16, 128}) {
     for (const auto& [way, name] : {std::pair(Client::Way::kLocal, "local"),
                                     {Client::Way::kStaged, "lane"},
@@ -220,12 +224,16 @@ std::vector<double> TimePlacement(Report& report, const Placement& placement) {
 }
 
 void TimeCounting(Report& report) {
-  report.Table("What counting the load adds to a step in an embedded server", "p50, by tokens", {"1", "16", "128"});
+  report.Table("What counting the load adds to a step in an embedded server", "p50, by tokens",
+               {"1", "16", "128"});
   std::vector<Placement> placements = {{"host client", {}, "cpu"}};
-  if (kernels::GpuCount() > 0) placements.insert(placements.end(), {{"polled", kGpu, "cuda:0"}, {"resident", kGpu, "cuda:0", true, true}});
+  if (kernels::GpuCount() > 0)
+    placements.insert(placements.end(),
+                      {{"polled", kGpu, "cuda:0"}, {"resident", kGpu, "cuda:0", true, true}});
   for (const Placement& placement : placements) {
     const test::TemporaryFolder folder;
-    const auto server = OrDie(Server::Start({{"unix:" + folder.path() + "/s"}, {placement.devices}, placement.resident}));
+    const auto server = OrDie(
+        Server::Start({{"unix:" + folder.path() + "/s"}, {placement.devices}, placement.resident}));
     Client counted(placement, server->addresses()[0]);
     server::Parts::Of(*server).metrics.load.SwitchOff();
     Client uncounted(placement, server->addresses()[0]);
@@ -262,8 +270,9 @@ std::vector<Placement> Placements() {
   const std::string cpus = "cpu:0,cpu:1,cpu:2,cpu:3,cpu:4,cpu:5,cpu:6,cpu:7";
   if (kernels::GpuCount() == 0) return {{"host client", {}, cpus}};
   if (UnderMps()) {
-    return {{"polled, under MPS", kGpu, "cuda:0"},
-            {.title = "resident, under MPS", .client = kGpu, .devices = "cuda:0", .resident = true}};
+    return {
+        {"polled, under MPS", kGpu, "cuda:0"},
+        {.title = "resident, under MPS", .client = kGpu, .devices = "cuda:0", .resident = true}};
   }
   std::vector<Placement> placements = {
       {"host client", {}, cpus},
@@ -273,7 +282,8 @@ std::vector<Placement> Placements() {
       {"polled, embedded, pinned memory", kGpu, "cuda:0", true, false, true}};
   if (kernels::GpuCount() < 2) return placements;
   placements.push_back({"another GPU", kGpu, "cuda:1"});
-  placements.push_back({.title = "another GPU, pinned memory", .client = kGpu, .devices = "cuda:1", .pinned = true});
+  placements.push_back(
+      {.title = "another GPU, pinned memory", .client = kGpu, .devices = "cuda:1", .pinned = true});
   return placements;
 }
 
@@ -283,8 +293,9 @@ void Lanes(Report& report) {
   std::vector<std::pair<std::string, std::vector<double>>> summary;
   for (const Placement& placement : Placements())
     summary.emplace_back(placement.title, TimePlacement(report, placement));
-  report.Table("What a server and one busy lane use, and steps of 16 tokens in 1 and in 8 lanes at once", "",
-               {"cores", "GPU MiB", "1: p50", "1: p99", "8: p50", "8: p99"});
+  report.Table(
+      "What a server and one busy lane use, and steps of 16 tokens in 1 and in 8 lanes at once", "",
+      {"cores", "GPU MiB", "1: p50", "1: p99", "8: p50", "8: p99"});
   for (const auto& [title, row] : summary) report.Row(title, row);
   if (UnderMps()) return;
   TimeCounting(report);

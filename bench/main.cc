@@ -9,7 +9,8 @@
 #include "kernels/cuda/runtime.h"
 
 ABSL_FLAG(std::vector<std::string>, sections,
-          std::vector<std::string>({"kernels", "models", "shapes", "cpu", "rpc", "lanes", "limits"}),
+          std::vector<std::string>({"kernels", "models", "shapes", "cpu", "rpc", "lanes",
+                                    "limits"}),
           "What to time");
 ABSL_FLAG(std::string, json, "", "Where to write the tables as JSON; - for standard output");
 
@@ -23,12 +24,14 @@ int main(int argc, char** argv) {
   const std::map<std::string, Section> sections = {
       {"kernels", {bench::GpuKernels, true}}, {"models", {bench::GpuModels, true}},
       {"shapes", {bench::GpuShapes, true}},   {"cpu", {bench::CpuKernels, false}},
-      {"rpc", {bench::Rpcs, false}},          {"lanes", {bench::Lanes, false}}, {"limits", {bench::Limits, false}}};
+      {"rpc", {bench::Rpcs, false}},          {"lanes", {bench::Lanes, false}},
+      {"limits", {bench::Limits, false}}};
   for (const std::string& name : absl::GetFlag(FLAGS_sections)) {
     if (sections.contains(name)) continue;
-    absl::FPrintF(stderr,
-                  "sections must each be kernels, models, shapes, cpu, rpc, lanes or limits, got \"%s\"\n",
-                  name);
+    absl::FPrintF(
+        stderr,
+        "sections must each be kernels, models, shapes, cpu, rpc, lanes or limits, got \"%s\"\n",
+        name);
     return 2;
   }
   bench::Report report;

@@ -28,7 +28,8 @@ struct Ended {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(const proto::Address& address,
-                                                             absl::Duration timeout, const Tls& files) {
+                                                             absl::Duration timeout,
+                                                             const Tls& files) {
   // Read for each connection, since certificates are renewed.
   ASSIGN_OR_RETURN(const Tls pem, files.given() ? proto::ReadPem(files) : Tls());
   std::unique_ptr<Connection> connection(new Connection(address, timeout, pem));

@@ -29,7 +29,8 @@ class Connection {
   void Quarantine(std::shared_ptr<void> owner);
 
  private:
-  Connection(const proto::Address& address, absl::Duration timeout, const Tls& pem) : link_(address, timeout, pem) {}
+  Connection(const proto::Address& address, absl::Duration timeout, const Tls& pem)
+      : link_(address, timeout, pem) {}
   static void End(Connection* connection);
 
   Link link_;

@@ -32,11 +32,11 @@ struct LaneOptions {
 // The counts are of steps that have finished.
 struct LaneStats {
   uint64_t served = 0;
-  uint64_t resident = 0;   // Those of them that a resident kernel served.
-  uint64_t fallbacks = 0;  // Steps that were not served.
-  uint64_t refused = 0;    // Those of them that the server answered with an error.
-  std::string server_device;  // "cpu", or "cuda:N" as the server numbers it.
-  std::string why_cpu;        // For a lane on a GPU that the CPU serves.
+  uint64_t resident = 0;                 // Those of them that a resident kernel served.
+  uint64_t fallbacks = 0;                // Steps that were not served.
+  uint64_t refused = 0;                  // Those of them that the server answered with an error.
+  std::string server_device;             // "cpu", or "cuda:N" as the server numbers it.
+  std::string why_cpu;                   // For a lane on a GPU that the CPU serves.
   std::vector<int64_t> missing_sources;  // Late, dead or amiss in the last step.
   std::vector<uint64_t> missed_steps;    // By source.
 };

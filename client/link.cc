@@ -37,7 +37,8 @@ Link::Link(proto::Address address, absl::Duration timeout, const Tls& pem)
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   const auto credentials = pem.given() ? grpc::SslCredentials({pem.ca, pem.key, pem.certificate})
                                        : grpc::InsecureChannelCredentials();
-  stub_ = v1::Routing::NewStub(grpc::CreateCustomChannel(address_.Target(), credentials, arguments));
+  stub_ =
+      v1::Routing::NewStub(grpc::CreateCustomChannel(address_.Target(), credentials, arguments));
 }
 
 Link::~Link() { ForgetSocket(socket_.get()); }

@@ -28,15 +28,24 @@ def run(*command: str | Path) -> str:
 def libraries_of(binaries: list[Path]) -> dict[str, Path]:
     """All but libgcc_s: a process must have one unwinder."""
     found = re.findall(r"(\S+) => (.+) \(0x", run("ldd", *binaries))
-    return {name: Path(path).resolve() for name, path in found if path.startswith(str(PREFIX)) and "libgcc_s" not in name}
+    return {
+        name: Path(path).resolve()
+        for name, path in found
+        if path.startswith(str(PREFIX)) and "libgcc_s" not in name
+    }
 
 
 def isolate(package: Path, binaries: list[Path], libraries: dict[str, Path]) -> None:
     (package / "lib").mkdir()
-    copies = [Path(shutil.copy(path, package / "lib" / f"moeroute-{name}")) for name, path in libraries.items()]
+    copies = [
+        Path(shutil.copy(path, package / "lib" / f"moeroute-{name}"))
+        for name, path in libraries.items()
+    ]
     listing = run("x86_64-conda-linux-gnu-nm", "-D", "--defined-only", *copies)
     symbols = set(re.findall(r"^\w+ [^A] ([^@\s]+)", listing, re.MULTILINE))
-    renamed = [word for name in libraries for word in ("--replace-needed", name, f"moeroute-{name}")]
+    renamed = [
+        word for name in libraries for word in ("--replace-needed", name, f"moeroute-{name}")
+    ]
     with tempfile.NamedTemporaryFile("w") as names:
         names.writelines(f"{symbol} mr{symbol}\n" for symbol in symbols)
         names.flush()
@@ -46,7 +55,13 @@ def isolate(package: Path, binaries: list[Path], libraries: dict[str, Path]) -> 
             run("x86_64-conda-linux-gnu-strip", file)
             run("patchelf", "--rename-dynamic-symbols", names.name, file)
             run("patchelf", *renamed, file)
-            run("patchelf", "--force-rpath", "--set-rpath", "$ORIGIN" if file in copies else "$ORIGIN/lib", file)
+            run(
+                "patchelf",
+                "--force-rpath",
+                "--set-rpath",
+                "$ORIGIN" if file in copies else "$ORIGIN/lib",
+                file,
+            )
             if file in copies:
                 run("patchelf", "--set-soname", file.name, file)
 

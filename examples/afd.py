@@ -4,7 +4,7 @@
 
 Each attention process computes its tokens' gate, submits the logits and sends its hidden states
 on. The server routes and aligns all of them while those are on their way, so the FFN process waits
-little before its expert GEMMs. The hidden states go through pipes here, where a deployment has NCCL.
+little before its expert GEMMs. Here pipes carry the hidden states, in place of NCCL.
 """
 
 import argparse
@@ -138,9 +138,9 @@ def ffn(router: moeroute.Router, address: str, sources: int, steps: int) -> None
     stats = lane.stats()
     print(
         f"On {DEVICE}, {sources} attention processes and one FFN process match the single-process "
-        f"model.\nThe server's {stats.server_device} routed {stats.served} of {len(exposed)} layers. "
-        f"Routing left exposed on the FFN side: {statistics.median(exposed):.1f} us a layer, against "
-        f"{statistics.median(local):.1f} us for a local call."
+        f"model.\nThe server's {stats.server_device} routed {stats.served} of {len(exposed)} "
+        f"layers. Routing left exposed on the FFN side: {statistics.median(exposed):.1f} us a "
+        f"layer, against {statistics.median(local):.1f} us for a local call."
     )
 
 

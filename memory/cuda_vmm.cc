@@ -63,7 +63,8 @@ absl::StatusOr<Shareable> CreateVmm(uint64_t size, Device gpu) {
   });
 }
 
-absl::StatusOr<Region> ImportVmm(const Descriptor& descriptor, uint64_t size, Device gpu, bool on_peer) {
+absl::StatusOr<Region> ImportVmm(const Descriptor& descriptor, uint64_t size, Device gpu,
+                                 bool on_peer) {
   return OnDevice(gpu, [&]() -> absl::StatusOr<Region> {
     CUmemGenericAllocationHandle handle = 0;
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver takes the descriptor as a pointer.

@@ -10,10 +10,11 @@ absl::StatusOr<Region> SeenFrom(Device device, const Region& region) {
     constexpr std::string_view kPinning = "pinning host memory";
     RETURN_IF_ERROR(kernels::CudaStatus(
         cudaHostRegister(region.data.get(), region.size, cudaHostRegisterMapped), kPinning));
-    const std::shared_ptr<void> pinned(region.data.get(), [device, mapping = region.data](void* host) {
-      const kernels::DeviceScope scope(device);
-      cudaHostUnregister(host);
-    });
+    const std::shared_ptr<void> pinned(region.data.get(),
+                                       [device, mapping = region.data](void* host) {
+                                         const kernels::DeviceScope scope(device);
+                                         cudaHostUnregister(host);
+                                       });
     void* address = nullptr;
     RETURN_IF_ERROR(
         kernels::CudaStatus(cudaHostGetDevicePointer(&address, pinned.get(), 0), kPinning));

@@ -102,10 +102,10 @@ struct StepCounts {
 struct Mailbox {
   uint32_t version = kMailboxVersion;
   Word request;
-  Word paused;  // Its content is not 0 while the server must not route.
-  Word fallbacks;  // Its content is the client's count, for the server's metrics.
+  Word paused;          // Its content is not 0 while the server must not route.
+  Word fallbacks;       // Its content is the client's count, for the server's metrics.
   Word fallbacks_seen;  // By this server or an earlier one.
-  Merge merge;  // Written before its request.
+  Merge merge;          // Written before its request.
 };
 
 // The start of a lane's data buffer.

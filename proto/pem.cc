@@ -12,9 +12,10 @@ namespace moeroute::proto {
 
 absl::StatusOr<Tls> ReadPem(Tls files) {
   constexpr int kMaxBytes = 1 << 20;
-  for (const auto& [name, path, label] : {std::tuple("tls_certificate", &files.certificate, "CERTIFICATE-----"),
-                                          {"tls_key", &files.key, "PRIVATE KEY-----"},
-                                          {"tls_ca", &files.ca, "CERTIFICATE-----"}}) {
+  for (const auto& [name, path, label] :
+       {std::tuple("tls_certificate", &files.certificate, "CERTIFICATE-----"),
+        {"tls_key", &files.key, "PRIVATE KEY-----"},
+        {"tls_ca", &files.ca, "CERTIFICATE-----"}}) {
     std::ifstream file(*path, std::ios::binary);
     std::string text(kMaxBytes + 1, '\0');
     text.resize(file.read(text.data(), kMaxBytes + 1).gcount());

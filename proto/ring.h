@@ -137,7 +137,8 @@ struct Gathering {
 
   // Writes one source's rows, as one of `threads`. copy(from, to, bytes) is called by all of them.
   template <class Copy>
-  MOEROUTE_SHARED void Take(uint32_t step, int source, bool missing, int thread, int threads, Copy copy) const {
+  MOEROUTE_SHARED void Take(uint32_t step, int source, bool missing, int thread, int threads,
+                            Copy copy) const {
     int64_t first = 0;
     for (int earlier = 0; earlier < source; ++earlier) first += counts[earlier];
     const int32_t rows = counts[source];

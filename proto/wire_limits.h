@@ -25,9 +25,11 @@ struct Limits {
 };
 
 inline constexpr uint64_t kGiB = 1 << 30;
-inline constexpr Limits kSessionLimits = {{32}, {1024, 64 * kGiB}, {1024, kGiB}, {64, 64 * kGiB}, {64}};
+inline constexpr Limits kSessionLimits = {
+    {32}, {1024, 64 * kGiB}, {1024, kGiB}, {64, 64 * kGiB}, {64}};
 // All buffers and rings stay within Linux's default of 65,530 mappings.
-inline constexpr Limits kServerLimits = {{4096}, {16384, 1024 * kGiB}, {65536, 4 * kGiB}, {1024, 64 * kGiB}, {256}};
+inline constexpr Limits kServerLimits = {
+    {4096}, {16384, 1024 * kGiB}, {65536, 4 * kGiB}, {1024, 64 * kGiB}, {256}};
 inline constexpr uint64_t kMaxArrivingBytes = 2 * kGiB;  // Of all messages that gRPC holds.
 inline constexpr Limit kSessions = {2048};
 inline constexpr Limit kInlineOutputs = {UINT64_MAX, 2 * kGiB};  // Of the calls in flight.

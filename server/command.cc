@@ -25,14 +25,17 @@ ABSL_FLAG(std::vector<std::string>, devices, {},
           "Devices, each cuda:N, a GPU's UUID, cpu or cpu:N. Default: every GPU, else the CPU");
 ABSL_FLAG(bool, resident, false,
           "Serve lanes from a kernel that stays on each GPU while they have traffic. Needs MPS");
-ABSL_FLAG(std::vector<std::string>, allow_uids, {}, "Who may use a Unix socket, beside root and this user");
+ABSL_FLAG(std::vector<std::string>, allow_uids, {},
+          "Who may use a Unix socket, beside root and this user");
 ABSL_FLAG(std::string, tls_certificate, "", "The server's PEM certificate, for TCP");
 ABSL_FLAG(std::string, tls_key, "", "Its PEM key");
 ABSL_FLAG(std::string, tls_ca, "", "The PEM certificate that must have signed each client's");
 ABSL_FLAG(bool, insecure, false, "Allow TCP off loopback without TLS");
-ABSL_FLAG(std::string, metrics, "", "Serve Prometheus metrics on HOST:PORT, or on PORT of loopback");
+ABSL_FLAG(std::string, metrics, "",
+          "Serve Prometheus metrics on HOST:PORT, or on PORT of loopback");
 ABSL_FLAG(bool, expert_metrics, false, "Add a series for each expert of each layer");
-ABSL_FLAG(std::string, health, "", "Serve gRPC's health service alone, without TLS, on HOST:PORT or PORT");
+ABSL_FLAG(std::string, health, "",
+          "Serve gRPC's health service alone, without TLS, on HOST:PORT or PORT");
 ABSL_FLAG(std::string, log_format, "text", "text or json");
 ABSL_FLAG(std::string, log_level, "info", "debug, info, warning or error");
 
@@ -46,15 +49,15 @@ absl::StatusOr<ServerOptions> OptionsFromFlags(const std::vector<char*>& argumen
   RETURN_IF_ERROR(SetUpLogging(absl::GetFlag(FLAGS_log_format), absl::GetFlag(FLAGS_log_level)));
   if (arguments.size() > 1)
     return Invalid("every argument must be a flag, got \"%s\"", absl::CHexEscape(arguments[1]));
-  ServerOptions options = {
-      .listen = absl::GetFlag(FLAGS_listen),
-      .devices = absl::GetFlag(FLAGS_devices),
-      .resident = absl::GetFlag(FLAGS_resident),
-      .tls = {absl::GetFlag(FLAGS_tls_certificate), absl::GetFlag(FLAGS_tls_key), absl::GetFlag(FLAGS_tls_ca)},
-      .insecure = absl::GetFlag(FLAGS_insecure),
-      .metrics = absl::GetFlag(FLAGS_metrics),
-      .expert_metrics = absl::GetFlag(FLAGS_expert_metrics),
-      .health = absl::GetFlag(FLAGS_health)};
+  ServerOptions options = {.listen = absl::GetFlag(FLAGS_listen),
+                           .devices = absl::GetFlag(FLAGS_devices),
+                           .resident = absl::GetFlag(FLAGS_resident),
+                           .tls = {absl::GetFlag(FLAGS_tls_certificate),
+                                   absl::GetFlag(FLAGS_tls_key), absl::GetFlag(FLAGS_tls_ca)},
+                           .insecure = absl::GetFlag(FLAGS_insecure),
+                           .metrics = absl::GetFlag(FLAGS_metrics),
+                           .expert_metrics = absl::GetFlag(FLAGS_expert_metrics),
+                           .health = absl::GetFlag(FLAGS_health)};
   for (const std::string& uid : absl::GetFlag(FLAGS_allow_uids)) {
     if (!absl::SimpleAtoi(uid, &options.allow_uids.emplace_back()))
       return Invalid("allow_uids must each be a number, got \"%s\"", absl::CHexEscape(uid));

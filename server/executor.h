@@ -28,7 +28,8 @@ struct Executor {
   kernels::GpuInfo gpu;
   std::shared_ptr<CUstream_st> stream;
   bool resident = false;  // It may have a resident kernel.
-  // On a GPU, RPCs take turns: so at most one is ahead of a lane's step, and the others can be dropped.
+  // On a GPU, RPCs take turns: so at most one is ahead of a lane's step, and the others can be
+  // dropped.
   std::unique_ptr<std::timed_mutex> turn = std::make_unique<std::timed_mutex>();
   std::unique_ptr<std::atomic<int>> borrowers = std::make_unique<std::atomic<int>>();
 };

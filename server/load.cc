@@ -13,7 +13,8 @@ constexpr size_t kMaxTables = 2048;
 
 // Shared experts come after the others, and so are not counted, unless each rank has its own.
 int64_t ExpertsOf(const Route& route) {
-  return (route.logical_to_physical_map.given() ? route.num_physical_experts : route.config.num_experts) +
+  return (route.logical_to_physical_map.given() ? route.num_physical_experts
+                                                : route.config.num_experts) +
          (route.shared_per_rank && route.num_shared_experts > 0 ? route.ep_size : 0);
 }
 
@@ -22,12 +23,14 @@ int64_t ExpertsOf(const Route& route) {
 uint64_t* Load::CountersFor(const Key& key) {
   const std::lock_guard lock(mutex_);
   if (!on_) return nullptr;
-  if (const auto found = tables_.find(key); found != tables_.end()) return found->second.as<uint64_t>();
+  if (const auto found = tables_.find(key); found != tables_.end())
+    return found->second.as<uint64_t>();
   if (tables_.size() == kMaxTables) return nullptr;
   const Device device = {std::get<2>(key)};
   const std::vector<uint64_t> zeros(Tally::kExperts + std::get<1>(key));
   const auto table = kernels::Allocate(Tensor::Vector(DType::kInt64, std::ssize(zeros)), device);
-  if (!table.ok() || !kernels::WriteBytes(zeros.data(), table->span_bytes(), table->data, device).ok())
+  if (!table.ok() ||
+      !kernels::WriteBytes(zeros.data(), table->span_bytes(), table->data, device).ok())
     return nullptr;
   if (tables_.size() + 1 == kMaxTables)
     spdlog::warn("load is counted for {} kinds of layer, and will be for no more", kMaxTables);
@@ -36,7 +39,8 @@ uint64_t* Load::CountersFor(const Key& key) {
 
 Tally Load::For(const Route& route, int64_t default_layer, Device device) {
   const int64_t experts = ExpertsOf(route);
-  return {.counters = CountersFor({route.layer >= 0 ? route.layer : default_layer, experts, device.cuda_ordinal}),
+  return {.counters = CountersFor(
+              {route.layer >= 0 ? route.layer : default_layer, experts, device.cuda_ordinal}),
           .experts = kernels::Narrow(experts)};
 }
 
@@ -53,9 +57,10 @@ void Load::Count(const kernels::Operator& op, const Executor& executor) {
   Route route;
   if (const auto* align = std::get_if<AlignBlockSize>(&op)) {
     // It has no experts, so of its ids only the number is used.
-    route.out = {.ids = kernels::DenseAt(align->topk_ids, nullptr, align->out.sorted_token_ids.device),
-                 .sorted_token_ids = align->out.sorted_token_ids,
-                 .num_tokens_post_pad = align->out.num_tokens_post_pad};
+    route.out = {
+        .ids = kernels::DenseAt(align->topk_ids, nullptr, align->out.sorted_token_ids.device),
+        .sorted_token_ids = align->out.sorted_token_ids,
+        .num_tokens_post_pad = align->out.num_tokens_post_pad};
   } else if (const auto* whole = std::get_if<Route>(&op)) {
     route = *whole;
   }
@@ -79,9 +84,11 @@ void Load::Read(v1::GetActivityResponse& activity) {
   v1::GetActivityResponse::Layer* last = nullptr;
   for (const auto& [key, table] : tables) {
     const auto [layer, experts, ordinal] = key;
-    if (!streams.contains(ordinal)) streams[ordinal] = kernels::NewStream(table.device).value_or(nullptr);
+    if (!streams.contains(ordinal))
+      streams[ordinal] = kernels::NewStream(table.device).value_or(nullptr);
     const absl::StatusOr<Tensor> copy =
-        table.device.is_cuda() ? kernels::Clone(table, Device::Cpu(), streams[ordinal].get()) : table;
+        table.device.is_cuda() ? kernels::Clone(table, Device::Cpu(), streams[ordinal].get())
+                               : table;
     if (!copy.ok()) continue;
     const auto counter = [&](int64_t i) { return std::atomic_ref(copy->as<uint64_t>()[i]).load(); };
     activity.set_aligned_routes(activity.aligned_routes() + counter(Tally::kAlignedRoutes));
@@ -92,7 +99,8 @@ void Load::Read(v1::GetActivityResponse& activity) {
       last->set_layer(layer);
       last->mutable_load()->resize(kernels::Narrow(experts), 0);
     }
-    for (int i = 0; i < experts; ++i) last->set_load(i, last->load(i) + counter(Tally::kExperts + i));
+    for (int i = 0; i < experts; ++i)
+      last->set_load(i, last->load(i) + counter(Tally::kExperts + i));
   }
 }
 

@@ -43,7 +43,8 @@ class Message : public spdlog::custom_flag_formatter {
 class FromAbseil : public absl::LogSink {
  public:
   void Send(const absl::LogEntry& entry) override {
-    spdlog::log(entry.log_severity() >= absl::LogSeverity::kError ? spdlog::level::err : spdlog::level::debug,
+    spdlog::log(entry.log_severity() >= absl::LogSeverity::kError ? spdlog::level::err
+                                                                  : spdlog::level::debug,
                 "{}", entry.text_message());
   }
 };
@@ -59,7 +60,8 @@ absl::Status SetUpLogging(std::string_view format, const std::string& level) {
                                     : "%Y-%m-%dT%T.%e%z %^%l%$ %*");
   spdlog::set_formatter(std::move(formatter));
   if (spdlog::level::from_str(level) == spdlog::level::off) {
-    return Invalid("log_level must be debug, info, warning or error, got \"%s\"", absl::CHexEscape(level));
+    return Invalid("log_level must be debug, info, warning or error, got \"%s\"",
+                   absl::CHexEscape(level));
   }
   spdlog::set_level(spdlog::level::from_str(level));
   spdlog::flush_on(spdlog::level::trace);

@@ -20,7 +20,8 @@ auto& Family(Builder builder, Registry& registry, std::string_view name, const s
 }
 
 prometheus::Histogram& Seconds(Registry& registry, std::string_view name, const std::string& help) {
-  const prometheus::Histogram::BucketBoundaries bounds = {1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 1};
+  const prometheus::Histogram::BucketBoundaries bounds = {1e-5, 3e-5, 1e-4, 3e-4, 1e-3,
+                                                          3e-3, 0.01, 0.03, 0.1,  1};
   return Family(prometheus::BuildHistogram(), registry, name, help).Add({}, bounds);
 }
 
@@ -56,15 +57,18 @@ class Readings : public prometheus::Collectable {
     };
     set(Family(BuildCounter(), now, "aligned_routes_total", "Routes that were aligned."), {},
         activity.aligned_routes());
-    set(Family(BuildCounter(), now, "aligned_slots_total", "Slots of their blocks, with padding."), {},
-        activity.aligned_slots());
-    auto& routes = Family(BuildCounter(), now, "layer_routes_total", "Routes to a layer's experts.");
-    auto& imbalance = Family(BuildGauge(), now, "layer_imbalance",
-                             "The busiest expert's routes over the mean, in the last minute or two.");
+    set(Family(BuildCounter(), now, "aligned_slots_total", "Slots of their blocks, with padding."),
+        {}, activity.aligned_slots());
+    auto& routes =
+        Family(BuildCounter(), now, "layer_routes_total", "Routes to a layer's experts.");
+    auto& imbalance =
+        Family(BuildGauge(), now, "layer_imbalance",
+               "The busiest expert's routes over the mean, in the last minute or two.");
     auto& each = Family(BuildCounter(), now, "expert_routes_total", "Routes to one expert.");
     for (const v1::GetActivityResponse::Layer& layer : activity.layers()) {
-      prometheus::Labels labels = {{"layer", layer.layer() < 0 ? "none" : absl::StrCat(layer.layer())},
-                                   {"experts", absl::StrCat(layer.load_size())}};
+      prometheus::Labels labels = {
+          {"layer", layer.layer() < 0 ? "none" : absl::StrCat(layer.layer())},
+          {"experts", absl::StrCat(layer.load_size())}};
       set(routes, labels, std::reduce(layer.load().begin(), layer.load().end()));
       imbalance.Add(labels).Set(RecentImbalance(layer));
       for (int expert = 0; by_expert_ && expert < layer.load_size(); ++expert) {
@@ -78,10 +82,13 @@ class Readings : public prometheus::Collectable {
   double RecentImbalance(const v1::GetActivityResponse::Layer& layer) const {
     std::vector<uint64_t> load(layer.load().begin(), layer.load().end());
     History& history = histories_[{layer.layer(), load.size()}];
-    if (absl::Now() - history.newer_at > absl::Minutes(1)) history = {history.newer, load, absl::Now()};
+    if (absl::Now() - history.newer_at > absl::Minutes(1))
+      history = {history.newer, load, absl::Now()};
     for (size_t i = 0; i < history.older.size(); ++i) load[i] -= history.older[i];
     const uint64_t total = std::reduce(load.begin(), load.end());
-    return total == 0 ? 1 : static_cast<double>(std::ranges::max(load) * load.size()) / static_cast<double>(total);
+    return total == 0 ? 1
+                      : static_cast<double>(std::ranges::max(load) * load.size()) /
+                            static_cast<double>(total);
   }
 
   struct History {
@@ -100,12 +107,21 @@ class Readings : public prometheus::Collectable {
 }  // namespace
 
 Metrics::Metrics()
-    : queue_seconds(Seconds(*registry, "queue_seconds", "From an operator's RPC to its turn on a device.")),
+    : queue_seconds(
+          Seconds(*registry, "queue_seconds", "From an operator's RPC to its turn on a device.")),
       run_seconds(Seconds(*registry, "run_seconds", "From then until its outputs are ready.")),
-      lane_steps(Family(BuildCounter(), *registry, "lane_steps_total", "Lanes' steps that were answered.").Add({})),
-      lane_refusals(Family(BuildCounter(), *registry, "lane_refusals_total", "Those answered with an error.").Add({})),
-      lane_fallbacks(Family(BuildCounter(), *registry, "lane_fallbacks_total", "Steps that lanes took without the server.").Add({})),
-      healthy(Family(BuildGauge(), *registry, "healthy", "Whether every device routed correctly when last tried.").Add({})) {
+      lane_steps(
+          Family(BuildCounter(), *registry, "lane_steps_total", "Lanes' steps that were answered.")
+              .Add({})),
+      lane_refusals(
+          Family(BuildCounter(), *registry, "lane_refusals_total", "Those answered with an error.")
+              .Add({})),
+      lane_fallbacks(Family(BuildCounter(), *registry, "lane_fallbacks_total",
+                            "Steps that lanes took without the server.")
+                         .Add({})),
+      healthy(Family(BuildGauge(), *registry, "healthy",
+                     "Whether every device routed correctly when last tried.")
+                  .Add({})) {
   auto& calls = Family(BuildCounter(), *registry, "calls_total", "RPCs that were answered.");
   const auto* service = v1::Tensor::descriptor()->file()->FindServiceByName("Routing");
   for (int i = 0; i < service->method_count(); ++i) {
@@ -130,7 +146,8 @@ absl::StatusOr<std::shared_ptr<void>> ServeMetrics(proto::Address& address, bool
     std::shared_ptr<Readings> readings;
     std::optional<prometheus::Exposer> exposer;
   };
-  auto served = std::make_shared<Served>(std::make_shared<Readings>(by_expert, metrics.load, totals));
+  auto served =
+      std::make_shared<Served>(std::make_shared<Readings>(by_expert, metrics.load, totals));
   prometheus::Exposer* exposer = nullptr;
   try {
     exposer = &served->exposer.emplace(address.ToString());

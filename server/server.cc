@@ -32,7 +32,8 @@ absl::StatusOr<Address> ParseEndpoint(std::string_view field, const std::string&
 absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> CredentialsFor(const Tls& files) {
   if (!files.given()) return grpc::InsecureServerCredentials();
   ASSIGN_OR_RETURN(const Tls pem, proto::ReadPem(files));
-  grpc::SslServerCredentialsOptions options(GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+  grpc::SslServerCredentialsOptions options(
+      GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
   options.pem_root_certs = pem.ca;
   options.pem_key_cert_pairs = {{pem.key, pem.certificate}};
   return grpc::SslServerCredentials(options);
@@ -42,10 +43,12 @@ absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> CredentialsFor(const Tl
 
 absl::Status Parts::Listen(const ServerOptions& options) {
   std::vector<Address> parsed;
-  for (const std::string& text : options.listen.empty() ? std::vector<std::string>(1) : options.listen) {
+  for (const std::string& text :
+       options.listen.empty() ? std::vector<std::string>(1) : options.listen) {
     ASSIGN_OR_RETURN(const Address address, Address::Parse(text));
     if (!address.is_unix() && !address.is_loopback() && !options.tls.given() && !options.insecure) {
-      return Invalid("listen must be on loopback unless TLS or insecure is given, got %s", absl::CHexEscape(text));
+      return Invalid("listen must be on loopback unless TLS or insecure is given, got %s",
+                     absl::CHexEscape(text));
     }
     parsed.push_back(address);
   }
@@ -63,14 +66,16 @@ absl::Status Parts::Listen(const ServerOptions& options) {
   }
   grpc = builder.BuildAndStart();
   if (grpc == nullptr) {
-    return absl::UnavailableError(absl::StrCat("cannot listen on ", absl::StrJoin(options.listen, ", "),
-        options.tls.given() ? ", or tls_key is not that of tls_certificate" : ""));
+    return absl::UnavailableError(
+        absl::StrCat("cannot listen on ", absl::StrJoin(options.listen, ", "),
+                     options.tls.given() ? ", or tls_key is not that of tls_certificate" : ""));
   }
   for (size_t i = 0; i < parsed.size(); ++i) {
     parsed[i].port = absl::StrCat(ports[i]);
     addresses.push_back(parsed[i].ToString());
     if (!parsed[i].is_unix()) continue;
-    ASSIGN_OR_RETURN(auto listener, UnixListener::Start(parsed[i], options.allow_uids, *grpc, sessions));
+    ASSIGN_OR_RETURN(auto listener,
+                     UnixListener::Start(parsed[i], options.allow_uids, *grpc, sessions));
     listeners.push_back(std::move(listener));
   }
   const std::lock_guard lock(health_mutex);
@@ -85,7 +90,8 @@ absl::Status Parts::ServeHealth(const std::string& text) {
                .AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0)
                .AddListeningPort(address.Target(), grpc::InsecureServerCredentials(), &port)
                .BuildAndStart();
-  if (health == nullptr) return absl::UnavailableError("cannot serve health on " + address.ToString());
+  if (health == nullptr)
+    return absl::UnavailableError("cannot serve health on " + address.ToString());
   address.port = absl::StrCat(port);
   health_address = address.ToString();
   const std::lock_guard lock(health_mutex);
@@ -98,7 +104,8 @@ void Parts::SetHealth(const absl::Status& status) {
   if (!status.ok()) spdlog::error("{}", status.message());
   metrics.healthy.Set(status.ok() ? 1 : 0);
   for (grpc::HealthCheckServiceInterface* each : health_services) {
-    for (const char* name : {"", v1::Routing::service_full_name()}) each->SetServingStatus(name, status.ok());
+    for (const char* name : {"", v1::Routing::service_full_name()})
+      each->SetServingStatus(name, status.ok());
   }
   // A shortage of memory may pass.
   if (absl::IsInternal(status) && on_failure) std::exchange(on_failure, nullptr)(status);
@@ -107,7 +114,8 @@ void Parts::SetHealth(const absl::Status& status) {
 Parts::~Parts() {
   {
     const std::lock_guard lock(health_mutex);
-    for (grpc::HealthCheckServiceInterface* each : std::exchange(health_services, {})) each->Shutdown();
+    for (grpc::HealthCheckServiceInterface* each : std::exchange(health_services, {}))
+      each->Shutdown();
     on_failure = nullptr;
   }
   for (const auto& listener : listeners) listener->StopAccepting();
@@ -118,7 +126,8 @@ Parts::~Parts() {
 }  // namespace server
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& options) {
-  ASSIGN_OR_RETURN(server::Executors executors, server::Executors::Open(options.devices, options.resident));
+  ASSIGN_OR_RETURN(server::Executors executors,
+                   server::Executors::Open(options.devices, options.resident));
   RETURN_IF_ERROR(server::ProbeDevices(executors));
   auto parts = std::make_unique<server::Parts>(std::move(executors));
   RETURN_IF_ERROR(parts->lanes.Start());
@@ -126,7 +135,9 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
   if (!options.health.empty()) RETURN_IF_ERROR(parts->ServeHealth(options.health));
   if (!options.metrics.empty()) {
     ASSIGN_OR_RETURN(proto::Address address, server::ParseEndpoint("metrics", options.metrics));
-    ASSIGN_OR_RETURN(parts->exposer, server::ServeMetrics(address, options.expert_metrics, parts->metrics, parts->sessions.totals()));
+    ASSIGN_OR_RETURN(parts->exposer,
+                     server::ServeMetrics(address, options.expert_metrics, parts->metrics,
+                                          parts->sessions.totals()));
     parts->metrics_address = address.ToString();
   }
   parts->SetHealth(absl::OkStatus());

@@ -39,7 +39,8 @@ struct ServerOptions {
   // Likewise for gRPC's health service alone, without TLS.
   std::string health;
 
-  // Called once, on a thread of the server, if a device fails for good. It must not stop the server.
+  // Called once, on a thread of the server, if a device fails for good. It must not stop the
+  // server.
   std::function<void(const absl::Status&)> on_failure;
 };
 

@@ -65,7 +65,8 @@ absl::StatusOr<std::shared_ptr<Session>> Service::SessionOf(Context context,
   }
   ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, sessions_.Find(field, token));
   ASSIGN_OR_RETURN(const Quota::Lease lease, session->calls.Take());
-  const auto both = std::make_shared<std::pair<std::shared_ptr<Session>, Quota::Lease>>(session, lease);
+  const auto both =
+      std::make_shared<std::pair<std::shared_ptr<Session>, Quota::Lease>>(session, lease);
   return std::shared_ptr<Session>(both, session.get());
 }
 
@@ -103,7 +104,8 @@ absl::Status Service::Run(Context context, kernels::Operator op, const v1::Call&
   const auto in_response = [&](std::string_view name,
                                const Tensor& shape) -> absl::StatusOr<Tensor> {
     RETURN_IF_ERROR(proto::CountInline(name, shape, inline_bytes));
-    ASSIGN_OR_RETURN(leases.emplace_back(), sessions_.totals().inline_outputs.Take(kernels::DenseBytes(shape)));
+    ASSIGN_OR_RETURN(leases.emplace_back(),
+                     sessions_.totals().inline_outputs.Take(kernels::DenseBytes(shape)));
     v1::Tensor& message = proto::OutputIn(response, name);
     proto::Describe(shape, message);
     return proto::InlineData(shape, message);
@@ -152,8 +154,9 @@ absl::StatusOr<memory::Region> Service::Import(const v1::RegisterBufferRequest& 
   if (!holder->device.is_cuda()) {
     return Invalid("device_uuid must name a GPU, or be empty for a memfd, got %s", holder->uuid);
   }
-  return descriptor != nullptr ? memory::ImportVmm(*descriptor, size, holder->device, request.on_peer())
-                               : memory::ImportIpc(request.cuda_ipc_handle(), size, holder->device);
+  return descriptor != nullptr
+             ? memory::ImportVmm(*descriptor, size, holder->device, request.on_peer())
+             : memory::ImportIpc(request.cuda_ipc_handle(), size, holder->device);
 }
 
 absl::Status Service::Handle(Context context, const v1::RegisterBufferRequest& request,
@@ -180,7 +183,8 @@ absl::Status Service::Handle(Context context, const v1::ReleaseBufferRequest& re
   ASSIGN_OR_RETURN(std::shared_ptr<Buffer> buffer, session->buffers.Remove(request.buffer_id()));
   const std::future<void> unmapped = buffer->unmapped.get_future();
   buffer.reset();
-  return WhileWanted(context, [&] { return unmapped.wait_for(kBetweenLooks) == std::future_status::ready; });
+  return WhileWanted(context,
+                     [&] { return unmapped.wait_for(kBetweenLooks) == std::future_status::ready; });
 }
 
 absl::Status Service::Handle(Context context, const v1::CreatePlanRequest& request,

@@ -13,13 +13,18 @@ namespace moeroute::server {
 // moeroute.v1.Routing. A request is decoded, given its memory, checked, run and answered.
 class Service final : public v1::Routing::Service {
  public:
-  Service(const Executors& executors, Sessions& sessions, Lanes& lanes, Metrics& metrics, Watchdog& watchdog)
-      : executors_(executors), sessions_(sessions), lanes_(lanes), metrics_(metrics), watchdog_(watchdog) {}
+  Service(const Executors& executors, Sessions& sessions, Lanes& lanes, Metrics& metrics,
+          Watchdog& watchdog)
+      : executors_(executors),
+        sessions_(sessions),
+        lanes_(lanes),
+        metrics_(metrics),
+        watchdog_(watchdog) {}
 
 #define MOEROUTE_RPC(Name, handling)                                                \
   grpc::Status Name(grpc::ServerContext* context, const v1::Name##Request* request, \
                     v1::Name##Response* response) override {                        \
-    return Answer(#Name, [&] { return handling; });                                              \
+    return Answer(#Name, [&] { return handling; });                                 \
   }
 #define MOEROUTE_OPERATOR_RPC(Op)                                                      \
   MOEROUTE_RPC(Op, Run(*context, moeroute::Op(), request->call(), *request, *response, \

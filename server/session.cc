@@ -31,7 +31,8 @@ absl::StatusOr<std::shared_ptr<T>> Table<T>::Find(uint64_t id, std::string_view 
   const auto entry = entries_.find(id);
   if (entry != entries_.end()) return entry->second.object;
   return absl::NotFoundError(absl::StrFormat("%s%s%s must name one of this session's %s, got %d",
-                                             owner, owner.empty() ? "" : ".", field_, quota_.plural(), id));
+                                             owner, owner.empty() ? "" : ".", field_,
+                                             quota_.plural(), id));
 }
 
 template <class T>
@@ -63,9 +64,11 @@ Session::Session(memory::Descriptor connection, pid_t client, Quota::Lease place
       plans("plan_id", proto::kSessionLimits.plans, totals.plans),
       lanes("", proto::kSessionLimits.lanes, totals.lanes) {}
 
-absl::StatusOr<std::shared_ptr<Session>> Sessions::Open(memory::Descriptor& connection, pid_t client) {
+absl::StatusOr<std::shared_ptr<Session>> Sessions::Open(memory::Descriptor& connection,
+                                                        pid_t client) {
   ASSIGN_OR_RETURN(Quota::Lease place, totals_.sessions.Take());
-  auto session = std::make_shared<Session>(std::move(connection), client, std::move(place), totals_);
+  auto session =
+      std::make_shared<Session>(std::move(connection), client, std::move(place), totals_);
   const std::lock_guard lock(mutex_);
   return by_token_[session->token] = session;
 }

@@ -46,7 +46,8 @@ absl::Status MakeFolder(const std::filesystem::path& folder, bool shared) {
 
 absl::StatusOr<std::unique_ptr<UnixListener>> UnixListener::Start(const proto::Address& address,
                                                                   const std::vector<uint32_t>& uids,
-                                                                  grpc::Server& grpc, Sessions& sessions) {
+                                                                  grpc::Server& grpc,
+                                                                  Sessions& sessions) {
   std::unique_ptr<UnixListener> self(new UnixListener(uids, grpc, sessions));
   self->uids_.insert(self->uids_.end(), {0, geteuid()});
   self->stop_ = Descriptor(eventfd(0, EFD_CLOEXEC));
@@ -97,7 +98,8 @@ void UnixListener::Accept(const Descriptor& listener) {
   Descriptor connection(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
   ucred peer = {};
   socklen_t size = sizeof(peer);
-  if (!connection.valid() || getsockopt(connection.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) {
+  if (!connection.valid() ||
+      getsockopt(connection.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) {
     // Out of descriptors, the connection stays queued: do not spin on it.
     spdlog::warn("cannot accept a connection: {}", std::system_category().message(errno));
     absl::SleepFor(absl::Milliseconds(100));

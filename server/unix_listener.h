@@ -19,7 +19,8 @@ class UnixListener {
   // `uids` are allowed beside root and this process's own.
   static absl::StatusOr<std::unique_ptr<UnixListener>> Start(const proto::Address& address,
                                                              const std::vector<uint32_t>& uids,
-                                                             grpc::Server& grpc, Sessions& sessions);
+                                                             grpc::Server& grpc,
+                                                             Sessions& sessions);
   // Closes its sessions.
   ~UnixListener();
 

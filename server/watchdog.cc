@@ -27,7 +27,8 @@ absl::Status Probe(const Executor& executor) {
 absl::Status ProbeDevices(const Executors& executors) {
   for (const Executor& executor : executors.all()) {
     const absl::Status status = Probe(executor);
-    if (!status.ok()) return {status.code(), absl::StrCat(executor.name, " has failed: ", status.message())};
+    if (!status.ok())
+      return {status.code(), absl::StrCat(executor.name, " has failed: ", status.message())};
   }
   return absl::OkStatus();
 }

@@ -41,9 +41,9 @@ cc_library(
 # With --config=fuzz.
 cc_binary(
     name = "fuzzer",
-    tags = ["manual"],  # It needs --config=fuzz.
     srcs = ["fuzz/fuzzer.cc"],
     linkopts = ["-fsanitize=fuzzer"],
+    tags = ["manual"],  # It needs --config=fuzz.
     deps = [":fuzz_targets"],
 )
 
@@ -51,12 +51,15 @@ cc_binary(
 cc_test(
     name = "moeroute-tests",
     size = "large",
-    srcs = glob([
-        "*.cc",
-        "conformance/*",
-        "lanes/*",
-        "service/*",
-    ], exclude = ["conformance/generator.*"]),
+    srcs = glob(
+        [
+            "*.cc",
+            "conformance/*",
+            "lanes/*",
+            "service/*",
+        ],
+        exclude = ["conformance/generator.*"],
+    ),
     data = ["//server:moeroute-server"],
     env = {"MOEROUTE_SERVER": "$(rootpath //server:moeroute-server)"},
     visibility = ["//:product"],

@@ -57,7 +57,7 @@ class GpuEnd : public LaneEnd {
                  .outputs = outputs,
                  .timeout_ns = static_cast<uint64_t>(absl::ToInt64Nanoseconds(options.timeout)),
                  .fall_back_to_no_rows = options.on_timeout == OnTimeout::kInvalid,
- .header_on_gpu = on_gpu};
+                 .header_on_gpu = on_gpu};
     layout.Place(doorbell_.inputs, outputs, gpu_,
                  std::make_shared<std::array<std::shared_ptr<void>, 2>>(
                      std::array{memory.data.region.data, own_.owner}));
@@ -71,7 +71,7 @@ class GpuEnd : public LaneEnd {
   }
 
   absl::Status Submit(proto::Step step, const proto::Frame& frame, const Route& inputs,
- std::span<const int64_t> counts, Stream stream) override {
+                      std::span<const int64_t> counts, Stream stream) override {
     gathering_ = layout_.GatheringOf(frame, rings_, counts);
     const auto copy = [&](Tensor Route::* member) -> InputCopy {
       const Tensor& from = inputs.*member;
@@ -84,7 +84,9 @@ class GpuEnd : public LaneEnd {
         std::bit_cast<uint32_t>(step),
         static_cast<int32_t>(step.rows),
         inputs.live_rows.as<int32_t>(),
-        {copy(&Route::logits), copy(&Route::is_padding), copy(&Route::input_ids)}, !rings_.empty(), gathering_.counts};
+        {copy(&Route::logits), copy(&Route::is_padding), copy(&Route::input_ids)},
+        !rings_.empty(),
+        gathering_.counts};
     used_ = true;
     return kernels::OnDevice(gpu_, [&] {
       return CudaStatus(LaunchSubmit(doorbell_, submission, {info_, stream}), "submitting");
@@ -93,7 +95,9 @@ class GpuEnd : public LaneEnd {
 
   absl::Status Wait(const proto::Frame& frame, Stream stream) override {
     RETURN_IF_ERROR(kernels::OnDevice(gpu_, [&] {
-      return CudaStatus(LaunchWait(doorbell_, gathering_, frame.call.logits.rows(), frame.output_bytes, {info_, stream}), "waiting");
+      return CudaStatus(LaunchWait(doorbell_, gathering_, frame.call.logits.rows(),
+                                   frame.output_bytes, {info_, stream}),
+                        "waiting");
     }));
     return frame.Run(stream, &doorbell_.state->falls_back);
   }

@@ -28,8 +28,9 @@ struct Lane::Parts {
   absl::Status CheckReady(bool merged) const {
     RETURN_IF_ERROR(client::RefuseIfForked());
     if (merged != (layout.sources() > 0)) {
-      return Invalid("%s", merged ? "a lane without sources must be given logits, got row counts"
-                                  : "a merged lane must be given its sources' row counts, got logits");
+      return Invalid("%s", merged
+                               ? "a lane without sources must be given logits, got row counts"
+                               : "a merged lane must be given its sources' row counts, got logits");
     }
     if (!submitted) return absl::OkStatus();
     return absl::FailedPreconditionError(
@@ -59,7 +60,8 @@ absl::StatusOr<Lane> Lane::Open(const Router& router, const std::vector<Plan<Rou
     parts->plans.push_back(plan.runner_);
     kept.push_back(plan.runner_->plan());
   }
-  ASSIGN_OR_RETURN(parts->layout, proto::LaneLayout::Create(kept, options.max_tokens, options.sources));
+  ASSIGN_OR_RETURN(parts->layout,
+                   proto::LaneLayout::Create(kept, options.max_tokens, options.sources));
 
   auto link = std::make_unique<client::Link>(remote->address(), remote->options().timeout);
   RETURN_IF_ERROR(link->Open());
@@ -68,11 +70,8 @@ absl::StatusOr<Lane> Lane::Open(const Router& router, const std::vector<Plan<Rou
   parts->memory = std::make_shared<client::LaneMemory>(std::move(memory));
   ASSIGN_OR_RETURN(parts->end, (options.device.is_cuda() ? LaneEnd::OnGpu : LaneEnd::OnHost)(
                                    *parts->memory, options, parts->layout));
-  client::Registration::Details details = {remote->address(),
-                                           remote->options().timeout,
-                                           parts->memory,
-                                           kept,
-                                           options};
+  client::Registration::Details details = {remote->address(), remote->options().timeout,
+                                           parts->memory, kept, options};
   ASSIGN_OR_RETURN(parts->registration,
                    client::Registration::Start(std::move(details), std::move(link)));
   for (const std::shared_ptr<client::PlanRunner>& plan : parts->plans) {
@@ -142,8 +141,12 @@ absl::StatusOr<std::string> Lane::Ticket(int64_t source) const {
 LaneStats Lane::stats() const {
   const proto::LaneState state = parts_->end->state();
   const proto::StepCounts& counts = state.protocol.counts;
-  LaneStats stats = {counts.served,  counts.resident,             counts.fallbacks,
-                     counts.refused, parts_->memory->server_name, parts_->memory->why_cpu};
+  LaneStats stats = {counts.served,
+                     counts.resident,
+                     counts.fallbacks,
+                     counts.refused,
+                     parts_->memory->server_name,
+                     parts_->memory->why_cpu};
   for (int source = 0; source < parts_->layout.sources(); ++source) {
     if ((state.merge.missing >> source & 1) != 0) stats.missing_sources.push_back(source);
     stats.missed_steps.push_back(state.merge.missed[source]);

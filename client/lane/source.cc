@@ -108,12 +108,10 @@ absl::Status LaneSource::Submit(const Route& inputs, Stream stream) const {
   RETURN_IF_ERROR(client::RefuseIfForked());
   RETURN_IF_ERROR(parts_->Check(inputs));
   const Tensor& logits = inputs.logits;
-  const proto::Sending sending = {kernels::Narrow(logits.rows()),
-                                  logits.as<char>(),
-                                  logits.stride() * SizeOf(logits.dtype),
-                                  inputs.live_rows.as<int32_t>(),
-                                  inputs.is_padding.as<uint8_t>(),
-                                  kernels::IntegersOf(inputs.input_ids)};
+  const proto::Sending sending = {
+      kernels::Narrow(logits.rows()),         logits.as<char>(),
+      logits.stride() * SizeOf(logits.dtype), inputs.live_rows.as<int32_t>(),
+      inputs.is_padding.as<uint8_t>(),        kernels::IntegersOf(inputs.input_ids)};
   if (!logits.device.is_cuda()) return parts_->SendFromHost(sending, logits);
   return kernels::OnDevice(logits.device,
                            [&] { return parts_->SendFrom(logits.device, sending, stream); });

@@ -3,12 +3,12 @@
 #include <absl/strings/strip.h>
 #include <google/protobuf/util/json_util.h>
 #include <nanobind/nanobind.h>
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 #include <unistd.h>
 
@@ -16,10 +16,10 @@
 #include "client/fork_guard.h"
 #include "client/lane.h"
 #include "client/link.h"
-#include "client/python/torch_ops.h"
-#include "proto/pem.h"
 #include "client/python/convert.h"
+#include "client/python/torch_ops.h"
 #include "client/router.h"
+#include "proto/pem.h"
 #include "server/server.h"
 
 namespace moeroute::python {
@@ -115,7 +115,8 @@ void BindRouter(nb::module_& module) {
            })
       .def("close", [](const HeldRouter& self) { WithoutGil([&] { self.value->Close(); }); });
   module.def("local", [] { return HeldRouter(Router::Local()); });
-  module.def("connect", [](const std::string& address, double timeout, const std::string& uuid, const TlsFiles& tls) {
+  module.def("connect", [](const std::string& address, double timeout, const std::string& uuid,
+                           const TlsFiles& tls) {
     const ConnectOptions options = {absl::Seconds(timeout), uuid, {tls[0], tls[1], tls[2]}};
     return HeldRouter(OrRaise(WithoutGil([&] { return Router::Connect(address, options); })));
   });
@@ -152,12 +153,11 @@ void BindLane(nb::module_& module) {
            [](const HeldLane& self, const HeldPlan& plan, const std::vector<int64_t>& rows,
               uintptr_t stream) {
              const HeldLane lane = StillOpen(self);
-             Raise(WithoutGil([&] { return lane.value->Expect(*plan.value, rows, ToStream(stream)); }));
+             Raise(WithoutGil(
+                 [&] { return lane.value->Expect(*plan.value, rows, ToStream(stream)); }));
            })
-      .def("ticket",
-           [](const HeldLane& self, int64_t source) {
-             return OrRaise(StillOpen(self).value->Ticket(source));
-           })
+      .def("ticket", [](const HeldLane& self,
+                        int64_t source) { return OrRaise(StillOpen(self).value->Ticket(source)); })
       .def("wait",
            [](const HeldLane& self, uintptr_t stream, bool wants_outputs) {
              const HeldLane lane = StillOpen(self);
@@ -181,12 +181,17 @@ void BindLane(nb::module_& module) {
            })
       .def("close", &HeldLane::Drop);
   module.def("open_lane", [](const HeldRouter& router, const std::vector<const HeldPlan*>& held,
-                             int64_t max_tokens, int gpu, double timeout_ms, bool local, int64_t sources, bool pinned) {
+                             int64_t max_tokens, int gpu, double timeout_ms, bool local,
+                             int64_t sources, bool pinned) {
     std::vector<Plan<Route>> plans;
     plans.reserve(held.size());
     for (const HeldPlan* plan : held) plans.push_back(*plan->value);
-    const LaneOptions options = {max_tokens, Device{gpu}, absl::Milliseconds(timeout_ms),
-                                 local ? OnTimeout::kLocal : OnTimeout::kInvalid, sources, pinned};
+    const LaneOptions options = {max_tokens,
+                                 Device{gpu},
+                                 absl::Milliseconds(timeout_ms),
+                                 local ? OnTimeout::kLocal : OnTimeout::kInvalid,
+                                 sources,
+                                 pinned};
     return HeldLane(OrRaise(WithoutGil([&] { return Lane::Open(*router.value, plans, options); })));
   });
 }
@@ -214,13 +219,17 @@ void BindSource(nb::module_& module) {
 void BindServer(nb::module_& module) {
   using HeldServer = Held<OwnServer>;
   nb::class_<HeldServer>(module, "Server").def("close", &HeldServer::Drop);
-  module.def("serve", [](const std::vector<std::string>& listen, const std::vector<std::string>& devices,
-                         bool resident, const std::vector<uint32_t>& allow_uids, const TlsFiles& tls, bool insecure,
-                         const std::string& metrics, bool expert_metrics) {
-    const ServerOptions options = {listen, devices, resident, allow_uids, {tls[0], tls[1], tls[2]}, insecure, metrics, expert_metrics};
+  module.def("serve", [](const std::vector<std::string>& listen,
+                         const std::vector<std::string>& devices, bool resident,
+                         const std::vector<uint32_t>& allow_uids, const TlsFiles& tls,
+                         bool insecure, const std::string& metrics, bool expert_metrics) {
+    const ServerOptions options = {
+        listen,   devices, resident,      allow_uids, {tls[0], tls[1], tls[2]},
+        insecure, metrics, expert_metrics};
     std::unique_ptr<Server> server = OrRaise(WithoutGil([&] { return Server::Start(options); }));
     const Server& started = *server;
-    return nb::make_tuple(HeldServer(OwnServer(std::move(server))), started.addresses(), started.metrics_address());
+    return nb::make_tuple(HeldServer(OwnServer(std::move(server))), started.addresses(),
+                          started.metrics_address());
   });
 }
 
@@ -230,11 +239,14 @@ absl::StatusOr<std::string> ActivityAsJson(const std::string& address, const Tls
   ASSIGN_OR_RETURN(const Tls pem, files.given() ? proto::ReadPem(files) : Tls());
   client::Link link(parsed, absl::Seconds(5), pem);
   RETURN_IF_ERROR(link.Open());
-  ASSIGN_OR_RETURN(const auto activity, link.Call(&client::Stub::GetActivity, v1::GetActivityRequest()));
+  ASSIGN_OR_RETURN(const auto activity,
+                   link.Call(&client::Stub::GetActivity, v1::GetActivityRequest()));
   std::string json;
-  RETURN_IF_ERROR(google::protobuf::util::MessageToJsonString(
-      activity, &json,
-      {.always_print_fields_with_no_presence = true, .preserve_proto_field_names = true, .unquote_int64_if_possible = true}));
+  RETURN_IF_ERROR(
+      google::protobuf::util::MessageToJsonString(activity, &json,
+                                                  {.always_print_fields_with_no_presence = true,
+                                                   .preserve_proto_field_names = true,
+                                                   .unquote_int64_if_possible = true}));
   return json;
 }
 
@@ -243,20 +255,25 @@ void BindTools(nb::module_& module) {
   module.def("activity", [](const std::string& address, const TlsFiles& tls) {
     return OrRaise(WithoutGil([&] { return ActivityAsJson(address, {tls[0], tls[1], tls[2]}); }));
   });
-  module.def("examine", [](const std::optional<std::string>& address) {
-    nb::list findings;
-    for (const auto& [name, status, detail, cure] :
-         WithoutGil([&] { return address ? client::ExamineServer(*address) : client::ExamineNode(); })) {
-      findings.append(nb::make_tuple(name, status, detail, cure));
-    }
-    return findings;
-  }, nb::arg("address").none());
-  module.def("implement_torch_op",
-             [](const std::string& library, const std::string& name, const std::string& operation,
-                const decltype(TorchOp::arguments)& arguments, const decltype(TorchOp::derived)& derived,
-                const std::vector<std::string>& results) {
-               Raise(ImplementTorchOp(library, {name, operation, arguments, derived, results}));
-             });
+  module.def(
+      "examine",
+      [](const std::optional<std::string>& address) {
+        nb::list findings;
+        for (const auto& [name, status, detail, cure] : WithoutGil([&] {
+               return address ? client::ExamineServer(*address) : client::ExamineNode();
+             })) {
+          findings.append(nb::make_tuple(name, status, detail, cure));
+        }
+        return findings;
+      },
+      nb::arg("address").none());
+  module.def(
+      "implement_torch_op",
+      [](const std::string& library, const std::string& name, const std::string& operation,
+         const decltype(TorchOp::arguments)& arguments, const decltype(TorchOp::derived)& derived,
+         const std::vector<std::string>& results) {
+        Raise(ImplementTorchOp(library, {name, operation, arguments, derived, results}));
+      });
 }
 
 }  // namespace

@@ -17,7 +17,8 @@ absl::StatusOr<TorchAbi> TorchAbi::Open(const std::string& library) {
   const auto find = [&]<class F>(F& function, const std::string& name, bool needed = true) {
     function = reinterpret_cast<F>(dlsym(handle, name.c_str()));
     if (function != nullptr || !needed) return;
-    status.Update(absl::FailedPreconditionError("torch must be 2.10 or later, got one without " + name));
+    status.Update(
+        absl::FailedPreconditionError("torch must be 2.10 or later, got one without " + name));
   };
   const auto constant = [&](std::string_view name) {
     Function<> get = nullptr;
@@ -25,8 +26,9 @@ absl::StatusOr<TorchAbi> TorchAbi::Open(const std::string& library) {
     return get != nullptr ? get() : -1;
   };
   TorchAbi abi;
-  std::ranges::transform(kernels::NamesOf(DType()), abi.dtypes_.begin(),
-                         [&](std::string_view name) { return constant(absl::StrCat("dtype_", name)); });
+  std::ranges::transform(
+      kernels::NamesOf(DType()), abi.dtypes_.begin(),
+      [&](std::string_view name) { return constant(absl::StrCat("dtype_", name)); });
   abi.cpu_ = constant("device_type_cpu");
   abi.cuda_ = constant("device_type_cuda");
   find(abi.open_library_, "aoti_torch_library_init_impl");
@@ -90,8 +92,9 @@ absl::StatusOr<Tensor> TorchAbi::View(std::string_view name, Value& tensor, bool
   int32_t dtype = 0;
   int32_t device_type = 0;
   Tensor view;
-  if ((rank_(tensor, &rank) | sizes_(tensor, &sizes) | strides_(tensor, &strides) | dtype_(tensor, &dtype) |
-       device_type_(tensor, &device_type) | data_(tensor, &view.data)) != 0 ||
+  if ((rank_(tensor, &rank) | sizes_(tensor, &sizes) | strides_(tensor, &strides) |
+       dtype_(tensor, &dtype) | device_type_(tensor, &device_type) | data_(tensor, &view.data)) !=
+          0 ||
       (device_type != cpu_ && device_type != cuda_)) {
     return Invalid("%s must be a dense tensor on the CPU or a CUDA GPU, got another", name);
   }
@@ -113,7 +116,8 @@ absl::StatusOr<Tensor> TorchAbi::View(std::string_view name, Value& tensor, bool
     return view;
   }
   if (!may_copy)
-    return Invalid("%s must be contiguous, got strides (%s)", name, absl::StrJoin(strides, strides + rank, ", "));
+    return Invalid("%s must be contiguous, got strides (%s)", name,
+                   absl::StrJoin(strides, strides + rank, ", "));
   ASSIGN_OR_RETURN(const Value copy, Allocate(view));
   const Value original = std::exchange(tensor, copy);
   const bool copied = copy_(copy, original, 0) == 0;

@@ -29,7 +29,8 @@ class TorchAbi {
   void DropTensor(Value tensor) const { delete_tensor_(tensor); }
 
   // With `may_copy`, replaces `tensor` by a dense copy if the kernels cannot read its layout.
-  absl::StatusOr<Tensor> View(std::string_view name, Value& tensor, bool may_copy, bool may_have_gaps) const;
+  absl::StatusOr<Tensor> View(std::string_view name, Value& tensor, bool may_copy,
+                              bool may_have_gaps) const;
   // Gives `shape` its data.
   absl::StatusOr<Value> Allocate(Tensor& shape) const;
   Stream CurrentStream(Device device) const;
@@ -55,7 +56,8 @@ class TorchAbi {
   Function<Value, int32_t*> dtype_ = nullptr;
   Function<Value, int32_t*> device_type_ = nullptr;
   Function<Value, int32_t*> device_index_ = nullptr;
-  Function<int64_t, const int64_t*, const int64_t*, int32_t, int32_t, int32_t, Value*> empty_ = nullptr;
+  Function<int64_t, const int64_t*, const int64_t*, int32_t, int32_t, int32_t, Value*> empty_ =
+      nullptr;
   Function<Value, Value, int32_t> copy_ = nullptr;
   Function<int32_t, Stream*> stream_ = nullptr;  // In CUDA builds.
 };

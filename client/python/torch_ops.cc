@@ -48,7 +48,10 @@ std::array<const Resolved*, kMaxOps> resolved_ops;
 class Call {
  public:
   explicit Call(const Resolved& resolved)
-      : resolved_(resolved), torch_(resolved.torch), op_(resolved.blank), fields_(kernels::FieldsOf(op_)) {}
+      : resolved_(resolved),
+        torch_(resolved.torch),
+        op_(resolved.blank),
+        fields_(kernels::FieldsOf(op_)) {}
   Call(const Call&) = delete;
   ~Call() {
     for (const auto& tensors : {given_, made_}) {
@@ -66,7 +69,8 @@ class Call {
     for (const auto [place, argument, dimension] : resolved_.derived) {
       const int field = resolved_.arguments[argument].field;
       const Tensor& source = field < 0 ? like_ : fields_[field].tensor();
-      Set(fields_[place], dimension < 0 ? static_cast<int64_t>(source.dtype) : source.shape[dimension]);
+      Set(fields_[place],
+          dimension < 0 ? static_cast<int64_t>(source.dtype) : source.shape[dimension]);
     }
     const auto allocate = [this](std::string_view name, Tensor shape) -> absl::StatusOr<Tensor> {
       const auto result = std::ranges::find(resolved_.results, fields_.Find(name) - fields_.data());
@@ -85,8 +89,10 @@ class Call {
 
  private:
   static void Set(const Field& field, Value value) {
-    if (auto* const* number = std::get_if<int64_t*>(&field.value)) **number = static_cast<int64_t>(value);
-    if (auto* const* real = std::get_if<double*>(&field.value)) **real = std::bit_cast<double>(value);
+    if (auto* const* number = std::get_if<int64_t*>(&field.value))
+      **number = static_cast<int64_t>(value);
+    if (auto* const* real = std::get_if<double*>(&field.value))
+      **real = std::bit_cast<double>(value);
     if (auto* const* flag = std::get_if<bool*>(&field.value)) **flag = (value & 0xFF) != 0;
     if (const auto* choice = std::get_if<EnumPointer>(&field.value))
       choice->Set(static_cast<int32_t>(std::min<Value>(value, INT32_MAX)));
@@ -96,12 +102,13 @@ class Call {
     const Resolved::Argument& argument = resolved_.arguments[i];
     const std::optional<Value> value = argument.optional ? torch_.TakeOptional(boxed) : boxed;
     if (!value) return absl::OkStatus();
-    const Field field =
-        argument.field < 0 ? Field{"like", kernels::Role::kLogits, &like_} : fields_[argument.field];
+    const Field field = argument.field < 0 ? Field{"like", kernels::Role::kLogits, &like_}
+                                           : fields_[argument.field];
     if (argument.is_tensor) {
       given_[i] = *value;
-      ASSIGN_OR_RETURN(field.tensor(), torch_.View(field.name, given_[i], field.role != kernels::Role::kOutput,
-                                                   field.role == kernels::Role::kLogits));
+      ASSIGN_OR_RETURN(field.tensor(),
+                       torch_.View(field.name, given_[i], field.role != kernels::Role::kOutput,
+                                   field.role == kernels::Role::kLogits));
       if (field.tensor().device.is_cuda()) device_ = field.tensor().device;
     } else if (argument.is_string) {
       const std::string text = torch_.TakeString(*value);
@@ -139,7 +146,8 @@ const char* Run(const Resolved& resolved, Value* stack) {
 // torch gives a kernel no context, so each operator has a function of its own.
 template <int kIndex>
 void Kernel(Value* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
-  if (const char* failure = Run(*resolved_ops[kIndex], stack)) resolved_ops[kIndex]->torch.Fail(failure);
+  if (const char* failure = Run(*resolved_ops[kIndex], stack))
+    resolved_ops[kIndex]->torch.Fail(failure);
 }
 
 constexpr auto kKernels = []<int... kIndex>(std::integer_sequence<int, kIndex...>) {
@@ -164,8 +172,8 @@ absl::Status ImplementTorchOp(const std::string& library, const TorchOp& op) {
     return -1;
   };
   for (const auto& [field, type] : op.arguments) {
-    resolved->arguments.push_back(
-        {place_of(field), type.ends_with('?'), type.starts_with("Tensor"), type.starts_with("str")});
+    resolved->arguments.push_back({place_of(field), type.ends_with('?'), type.starts_with("Tensor"),
+                                   type.starts_with("str")});
   }
   for (const auto& [field, argument, dimension] : op.derived)
     resolved->derived.push_back({place_of(field), argument, dimension});

@@ -80,7 +80,8 @@ class AllGather {
     // A barrier among blocks that run together: it waits for nothing outside this kernel.
     asm volatile(
         "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done "
-        "bra again; }" ::"r"(arrivals_), "r"(earlier_runs % 2)
+        "bra again; }" ::"r"(arrivals_),
+        "r"(earlier_runs % 2)
         : "memory");
 #endif
   }

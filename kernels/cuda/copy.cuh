@@ -42,7 +42,8 @@ struct Crew {
         const uint32_t at = first + i * threads;
         const uint32_t row = rows > 1 ? at / width : 0;
         if (at < count)
-          units[i] = __ldcv(reinterpret_cast<const Unit*>(from + row * stride) + (at - row * width));
+          units[i] =
+              __ldcv(reinterpret_cast<const Unit*>(from + row * stride) + (at - row * width));
       }
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {

@@ -38,7 +38,9 @@ absl::StatusOr<Tensor> PackConstants(Operator& op) {
   int64_t bytes = 0;
   for (const Field& field : tensors)
     bytes += field.role == Role::kConstant ? SlotBytes(field.tensor()) : 0;
-  ASSIGN_OR_RETURN(Tensor packed, Allocate(Tensor::Matrix(DType::kUint8, bytes / kPackedRow, kPackedRow), Device::Cpu()));
+  ASSIGN_OR_RETURN(
+      Tensor packed,
+      Allocate(Tensor::Matrix(DType::kUint8, bytes / kPackedRow, kPackedRow), Device::Cpu()));
   char* next = packed.as<char>();
   for (const Field& field : tensors) {
     if (field.role != Role::kConstant) continue;

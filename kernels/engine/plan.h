@@ -42,7 +42,8 @@ class Plan {
 
   // Replaces the constants that `changes` has by others of the same dtype and shape. On each GPU
   // that is one copy, in the order of its stream, to the same addresses: so a captured graph sees
-  // the new values, and no step on that stream sees a mixture. GPUs that `streams` lacks use `stream`.
+  // the new values, and no step on that stream sees a mixture. GPUs that `streams` lacks use
+  // `stream`.
   using Streams = absl::flat_hash_map<int, Stream>;  // By ordinal.
   absl::Status Update(Operator changes, Stream stream, const Streams& streams = {});
 

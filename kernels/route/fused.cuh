@@ -36,8 +36,8 @@ struct FusedLayout {
     const Tiling tiling(routes, warps, buckets);
     const int warp_bytes =
         WithTuning(row.tuning, [&]<class T>(T) { return T::Row::SharedBytes(select); });
-    const FusedLayout layout = {
-        row, tiling, rows_per_block, offset + tiling.SharedBytes(), warp_bytes, warps, plain};
+    const FusedLayout layout = {row,        tiling, rows_per_block, offset + tiling.SharedBytes(),
+                                warp_bytes, warps,  plain};
     if (layout.SharedBytes() > gpu.max_shared_bytes) return std::nullopt;
     return layout;
   }

@@ -26,7 +26,9 @@ LanePoller& Lanes::PollerFor(const Executor* gpu) {
 }
 
 absl::Status Lanes::Open(Session& session, const v1::OpenLaneRequest& request) {
-  ServedLane::Details details = {.metrics = metrics_, .traffic = session.traffic, .timeout = absl::Microseconds(request.timeout_us())};
+  ServedLane::Details details = {.metrics = metrics_,
+                                 .traffic = session.traffic,
+                                 .timeout = absl::Microseconds(request.timeout_us())};
   RETURN_IF_ERROR(proto::CheckLaneTimeout(details.timeout));
   if (!request.device_uuid().empty()) {
     ASSIGN_OR_RETURN(details.executor, executors_.Named("device_uuid", request.device_uuid()));
@@ -35,7 +37,8 @@ absl::Status Lanes::Open(Session& session, const v1::OpenLaneRequest& request) {
   ASSIGN_OR_RETURN(details.mailbox, session.buffers.Find(request.mailbox_buffer_id(), "mailbox"));
   ASSIGN_OR_RETURN(details.data, session.buffers.Find(request.data_buffer_id(), "data"));
   if (request.plan_ids_size() > proto::kMaxLanePlans) {
-    return Invalid("plan_ids must have at most %d plans, got %d", proto::kMaxLanePlans, request.plan_ids_size());
+    return Invalid("plan_ids must have at most %d plans, got %d", proto::kMaxLanePlans,
+                   request.plan_ids_size());
   }
   proto::LaneLayout::Plans plans;
   for (const uint64_t id : request.plan_ids()) {

@@ -15,7 +15,9 @@ constexpr int kRoundsBetweenYields = 256;
 
 }  // namespace
 
-LanePoller::LanePoller(std::unique_ptr<Resident> resident) : resident_(std::move(resident)), thread_([this](const std::stop_token& stop) { Work(stop); }) {}
+LanePoller::LanePoller(std::unique_ptr<Resident> resident)
+    : resident_(std::move(resident)),
+      thread_([this](const std::stop_token& stop) { Work(stop); }) {}
 
 std::shared_ptr<ServedLane> LanePoller::Serve(std::shared_ptr<ServedLane> lane) {
   const auto change = [this](const auto& how) {

@@ -11,9 +11,9 @@
 
 namespace moeroute::server {
 
-// Serves a device's lanes in turn, on one thread. It spins while traffic is recent. A graph's replay
-// cannot wake it, so otherwise it naps for at most a quarter of the shortest time-out; without
-// lanes it sleeps.
+// Serves a device's lanes in turn, on one thread. It spins while traffic is recent. A graph's
+// replay cannot wake it, so otherwise it naps for at most a quarter of the shortest time-out;
+// without lanes it sleeps.
 class LanePoller {
  public:
   // `resident` may be null.

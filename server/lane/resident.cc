@@ -26,7 +26,9 @@ absl::StatusOr<std::unique_ptr<Resident>> Resident::Open(const Executor& executo
   return resident;
 }
 
-Resident::~Resident() { kernels::Synchronize(executor_.device, executor_.stream.get()).IgnoreError(); }
+Resident::~Resident() {
+  kernels::Synchronize(executor_.device, executor_.stream.get()).IgnoreError();
+}
 
 void Resident::Note(const ServedLane& lane, ServedLane::News news) {
   stirred_ |= news.request && lane.lendable();

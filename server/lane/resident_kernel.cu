@@ -171,7 +171,7 @@ __global__ void __launch_bounds__(kMaxGroupWarps* kWarpSize)
 int64_t JobBytes() { return sizeof(Job); }
 
 std::vector<char> MakeJob(uint32_t content, const SelectArgs& select, const GroupStages& groups,
- const Tally& tally, const GpuInfo& gpu) {
+                          const Tally& tally, const GpuInfo& gpu) {
   const auto layout =
       FusedLayout::For(select, groups, gpu, BlocksOn(gpu), kMaxGroupWarps, kTablesOffset);
   if (!layout) return {};

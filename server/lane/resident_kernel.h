@@ -1,8 +1,8 @@
 // The kernel that stays on a GPU and serves its lanes without the host.
 //
-// It runs jobs: steps that the host has checked, lowered and stored in the lane's table. So it takes
-// only a request from a client's memory. It leaves at a request that has no job, when the host asks,
-// and after proto::kResidentLifeNs.
+// It runs jobs: steps that the host has checked, lowered and stored in the lane's table. So it
+// takes only a request from a client's memory. It leaves at a request that has no job, when the
+// host asks, and after proto::kResidentLifeNs.
 #pragma once
 
 #include <vector>
@@ -46,7 +46,8 @@ struct Roster {
 int64_t JobBytes();
 // Empty for a step that is too large.
 std::vector<char> MakeJob(uint32_t content, const kernels::SelectArgs& select,
-                          const kernels::GroupStages& groups, const Tally& tally, const kernels::GpuInfo& gpu);
+                          const kernels::GroupStages& groups, const Tally& tally,
+                          const kernels::GpuInfo& gpu);
 
 cudaError_t LoadResidentKernel(const kernels::GpuInfo& gpu);
 cudaError_t LaunchResident(Roster* roster, int seats, uint32_t number, const kernels::Queue& queue);

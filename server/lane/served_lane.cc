@@ -101,7 +101,8 @@ absl::Status ServedLane::MakeSeat() {
   return Queue([&] { return cudaMemsetAsync(jobs_.data, 0, jobs_.size(), queue_.stream); });
 }
 
-absl::StatusOr<std::optional<Verdict>> ServedLane::RunFrame(const proto::Frame& frame, uint32_t plan) {
+absl::StatusOr<std::optional<Verdict>> ServedLane::RunFrame(const proto::Frame& frame,
+                                                            uint32_t plan) {
   RETURN_IF_ERROR(frame.Run(queue_.stream));
   tally_ = Load::WithOutputs(tallies_[plan], frame.call.out);
   return Verdict::kRouted;
@@ -201,7 +202,9 @@ absl::Status ServedLane::StoreJob(uint32_t content) {
   // A plan's constants keep their addresses on a GPU, so the job outlasts its updates.
   const kernels::Pipeline& pipeline = frame->lowered.pipeline;
   if (!pipeline.select) return absl::OkStatus();
-  const std::vector<char> job = MakeJob(content, *pipeline.select, pipeline.groups, Load::WithOutputs(tallies_[step.plan], frame->call.out), queue_.gpu);
+  const std::vector<char> job =
+      MakeJob(content, *pipeline.select, pipeline.groups,
+              Load::WithOutputs(tallies_[step.plan], frame->call.out), queue_.gpu);
   return Queue([&] {
     return cudaMemcpyAsync(seat_->jobs + seat_->PlaceOf(content) * JobBytes(), job.data(),
                            job.size(), cudaMemcpyHostToDevice, queue_.stream);

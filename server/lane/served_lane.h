@@ -71,7 +71,7 @@ class ServedLane {
   std::vector<proto::Ring*> host_rings_;
   std::vector<proto::Ring*> device_rings_;
   std::vector<Tally> tallies_;  // By plan.
-  Tally tally_;  // Of the step that has just been run.
+  Tally tally_;                 // Of the step that has just been run.
   std::chrono::steady_clock::time_point seen_at_;
   Tensor jobs_;
   std::optional<Seat> seat_;

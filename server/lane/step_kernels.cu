@@ -19,7 +19,8 @@ __global__ void __launch_bounds__(kGatherWarps* kernels::kWarpSize)
   gathering.Take(step, blockIdx.x, false, threadIdx.x, blockDim.x, kernels::Crew::Block());
 }
 
-__global__ void Answer(proto::Word* const word, const proto::Word::Value answer, const Tally tally) {
+__global__ void Answer(proto::Word* const word, const proto::Word::Value answer,
+                       const Tally tally) {
   kernels::AwaitEarlierKernels();
   const kernels::Crew crew = kernels::Crew::Grid();
   if (crew.thread == 0 && word != nullptr) word->Store(answer);

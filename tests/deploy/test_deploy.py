@@ -30,7 +30,9 @@ def expect_known_flags(arguments):
 
 
 def test_compose():
-    text = subprocess.check_output(["docker-compose", "-f", DEPLOY / "compose.yaml", "config"], text=True)
+    text = subprocess.check_output(
+        ["docker-compose", "-f", DEPLOY / "compose.yaml", "config"], text=True
+    )
     assert not PRIVILEGES.search(text)
     expect_known_flags(yaml.safe_load(text)["services"]["server"]["command"])
 
@@ -39,10 +41,16 @@ def test_compose():
 def test_kubernetes(name):
     text = subprocess.check_output(["kustomize", "build", DEPLOY / "kubernetes" / name], text=True)
     assert not PRIVILEGES.search(text)
-    (pod,) = (each["spec"]["template"]["spec"] for each in yaml.safe_load_all(text) if "template" in each["spec"])
+    (pod,) = (
+        each["spec"]["template"]["spec"]
+        for each in yaml.safe_load_all(text)
+        if "template" in each["spec"]
+    )
     containers = {each["name"]: each for each in pod["containers"] + pod.get("initContainers", [])}
     assert pod["securityContext"]["runAsNonRoot"]
-    assert all({"cpu", "memory"} <= set(each["resources"]["limits"]) for each in containers.values())
+    assert all(
+        {"cpu", "memory"} <= set(each["resources"]["limits"]) for each in containers.values()
+    )
     server = containers["moeroute"]
     expect_known_flags(server["args"])
     assert f"--health=0.0.0.0:{server['readinessProbe']['grpc']['port']}" in server["args"]
@@ -63,13 +71,18 @@ def test_a_real_prometheus_answers_every_query(tmp_path):
     ]
     queries += re.findall(r"moeroute_\w+(?:{.*?})?", ALERTS.read_text())
     # Each rule is valid, and on this server finds nothing.
-    queries += [f"absent({rule['expr']})" for rule in yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]]
+    queries += [
+        f"absent({rule['expr']})"
+        for rule in yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]
+    ]
     with socket.create_server(("127.0.0.1", 0)) as free:
         web = f"127.0.0.1:{free.getsockname()[1]}"
 
     def unanswered(query):
         try:
-            with urllib.request.urlopen(f"http://{web}/api/v1/query?query={urllib.parse.quote(query)}") as reply:
+            with urllib.request.urlopen(
+                f"http://{web}/api/v1/query?query={urllib.parse.quote(query)}"
+            ) as reply:
                 results = json.load(reply)["data"]["result"]
         except OSError:
             return True
@@ -79,9 +92,17 @@ def test_a_real_prometheus_answers_every_query(tmp_path):
         moeroute.serve(f"unix:{tmp_path}/s", metrics=0, expert_metrics=True) as server,
         moeroute.connect(server.addresses[0]) as router,
     ):
-        job = {"job_name": "moeroute", "scrape_interval": "200ms", "static_configs": [{"targets": [server.metrics_address]}]}
-        (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job], "rule_files": [str(ALERTS)]}))
-        with subprocess.Popen(["prometheus", f"--web.listen-address={web}"], cwd=tmp_path) as prometheus:
+        job = {
+            "job_name": "moeroute",
+            "scrape_interval": "200ms",
+            "static_configs": [{"targets": [server.metrics_address]}],
+        }
+        (tmp_path / "prometheus.yml").write_text(
+            json.dumps({"scrape_configs": [job], "rule_files": [str(ALERTS)]})
+        )
+        with subprocess.Popen(
+            ["prometheus", f"--web.listen-address={web}"], cwd=tmp_path
+        ) as prometheus:
             try:
                 deadline = time.monotonic() + 60
                 while queries and time.monotonic() < deadline:

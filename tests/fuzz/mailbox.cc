@@ -19,17 +19,31 @@ const proto::LaneLayout::Plans& Plans() {
   static const auto kPlans = [] {
     const Tensor logits = MatrixOf(8, {});
     proto::LaneLayout::Plans plans;
-    for (const Route& route : {
-        Route{.config = {8, 2, 4, 2}, .logits = logits, .bias = VectorOf(Values(8)), .block_size = 4},
-        Route{.config = {.num_experts = 8, .topk = 2, .scoring_func = ScoringFunc::kSqrtSoftplus, .hash_routing = true},
-              .logits = logits, .ids_dtype = DType::kInt64, .input_ids = VectorOf({}, DType::kInt64),
-              .tid2eid = MatrixOf(2, {0, 7, 3, 1}, DType::kInt32), .ep_size = 2, .dispatch_layout = true},
-        Route{.config = {8, 3}, .logits = logits,
-              .logical_to_physical_map = MatrixOf(1, {8, 7, 6, 5, 4, 3, 2, 1}, DType::kInt32),
-              .logical_replica_count = VectorOf(Values(8, 1), DType::kInt32), .num_physical_experts = 9,
-              .record_load = true, .num_shared_experts = 1, .block_size = 2},
-        Route{.config = {8, 2}, .logits = logits, .ep_size = 2, .balanced = true},
-        Route{.config = {8, 2}, .logits = logits, .ep_size = 2, .dispatch_plan = true}}) {
+    for (const Route& route :
+         {Route{.config = {8, 2, 4, 2},
+                .logits = logits,
+                .bias = VectorOf(Values(8)),
+                .block_size = 4},
+          Route{.config = {.num_experts = 8,
+                           .topk = 2,
+                           .scoring_func = ScoringFunc::kSqrtSoftplus,
+                           .hash_routing = true},
+                .logits = logits,
+                .ids_dtype = DType::kInt64,
+                .input_ids = VectorOf({}, DType::kInt64),
+                .tid2eid = MatrixOf(2, {0, 7, 3, 1}, DType::kInt32),
+                .ep_size = 2,
+                .dispatch_layout = true},
+          Route{.config = {8, 3},
+                .logits = logits,
+                .logical_to_physical_map = MatrixOf(1, {8, 7, 6, 5, 4, 3, 2, 1}, DType::kInt32),
+                .logical_replica_count = VectorOf(Values(8, 1), DType::kInt32),
+                .num_physical_experts = 9,
+                .record_load = true,
+                .num_shared_experts = 1,
+                .block_size = 2},
+          Route{.config = {8, 2}, .logits = logits, .ep_size = 2, .balanced = true},
+          Route{.config = {8, 2}, .logits = logits, .ep_size = 2, .dispatch_plan = true}}) {
       plans.push_back(OrDie(kernels::Plan::Create(route, nullptr)));
     }
     return plans;
@@ -40,9 +54,11 @@ const proto::LaneLayout::Plans& Plans() {
 bool Run(std::string_view input) {
   static auto& metrics = *new server::Metrics;
   const int sources = Take<uint8_t>(input) % 3;
-  server::ServedLane::Details details = {.metrics = metrics, .traffic = std::make_shared<server::Traffic>()};
+  server::ServedLane::Details details = {.metrics = metrics,
+                                         .traffic = std::make_shared<server::Traffic>()};
   // A merged lane takes all but the last.
-  details.layout = OrDie(proto::LaneLayout::Create({Plans().begin(), Plans().end() - (sources > 0 ? 1 : 0)}, 4, sources));
+  details.layout = OrDie(proto::LaneLayout::Create(
+      {Plans().begin(), Plans().end() - (sources > 0 ? 1 : 0)}, 4, sources));
   details.mailbox = HeapBuffer(sizeof(proto::Mailbox));
   details.data = HeapBuffer(details.layout.bytes());
   details.mailbox->region.as<proto::Mailbox>()->version = proto::kMailboxVersion;
@@ -57,27 +73,30 @@ bool Run(std::string_view input) {
     const auto write = Take<Write>(input);
     const memory::Region& region = regions[write.region % regions.size()];
     region.as<uint32_t>()[write.word % (region.size / 4)] = write.value;
-    accepted |= lane->Poll().served && regions[1].as<proto::DataHeader>()->answer.Load().content == 0;
+    accepted |=
+        lane->Poll().served && regions[1].as<proto::DataHeader>()->answer.Load().content == 0;
   }
   return accepted;
 }
 
 std::vector<std::string> Seeds() {
   constexpr uint16_t kRequest = offsetof(proto::Mailbox, request) / 4;
-  constexpr uint16_t kCounts = (offsetof(proto::Mailbox, merge) + offsetof(proto::Merge, counts)) / 4;
+  constexpr uint16_t kCounts =
+      (offsetof(proto::Mailbox, merge) + offsetof(proto::Merge, counts)) / 4;
   std::vector<std::string> seeds;
   for (const char sources : {0, 1, 2}) {
     for (uint32_t plan = 0; plan < 4; ++plan) {
       const proto::Step step = {plan, 3, 1, static_cast<uint32_t>(DType::kInt32)};
-      const std::array<Write, 7> writes = {{
-          {0, kCounts, 3},
-          {2, offsetof(proto::Ring, tags) / 4, sources > 0 ? 3 | proto::kHasInputIds : 0},
-          {1, proto::LaneLayout::kInputsOffset / 4, 3},
-          {1, proto::LaneLayout::kInputsOffset / 4 + 64, 0x7FC00000},
-          {0, kRequest, std::bit_cast<uint32_t>(step)},
-          {0, kRequest + 1, 1},
-          {0, kRequest + 1, 2}}};
-      seeds.push_back(sources + std::string(reinterpret_cast<const char*>(writes.data()), sizeof(writes)));
+      const std::array<Write, 7> writes = {
+          {{0, kCounts, 3},
+           {2, offsetof(proto::Ring, tags) / 4, sources > 0 ? 3 | proto::kHasInputIds : 0},
+           {1, proto::LaneLayout::kInputsOffset / 4, 3},
+           {1, proto::LaneLayout::kInputsOffset / 4 + 64, 0x7FC00000},
+           {0, kRequest, std::bit_cast<uint32_t>(step)},
+           {0, kRequest + 1, 1},
+           {0, kRequest + 1, 2}}};
+      seeds.push_back(sources +
+                      std::string(reinterpret_cast<const char*>(writes.data()), sizeof(writes)));
     }
   }
   return seeds;

@@ -28,7 +28,8 @@ void NameHoldings(Message& message, const Holdings& holdings) {
     const std::string_view name = field->name();
     if (name == "plan_ids") access.SetRepeatedUInt64(&message, field, 0, holdings.plan);
     if (field->is_repeated()) continue;
-    if (field->message_type() != nullptr) NameHoldings(*access.MutableMessage(&message, field), holdings);
+    if (field->message_type() != nullptr)
+      NameHoldings(*access.MutableMessage(&message, field), holdings);
     if (name == "session_token") access.SetString(&message, field, holdings.token);
     if (name.ends_with("buffer_id")) access.SetUInt64(&message, field, holdings.buffer);
     if (name == "plan_id") access.SetUInt64(&message, field, holdings.plan);
@@ -49,10 +50,14 @@ bool Send(std::string_view bytes, const Holdings& holdings) {
 }
 
 #define MOEROUTE_SEND(Name) Send<&server::Service::Name, v1::Name##Request, v1::Name##Response>,
-constexpr std::array kMethods = {MOEROUTE_OPERATORS(MOEROUTE_SEND) MOEROUTE_SEND(CreatePlan) MOEROUTE_SEND(UpdatePlan)
-    MOEROUTE_SEND(ReleasePlan) MOEROUTE_SEND(RegisterBuffer) MOEROUTE_SEND(ReleaseBuffer) MOEROUTE_SEND(OpenLane)};
+constexpr std::array kMethods = {MOEROUTE_OPERATORS(MOEROUTE_SEND) MOEROUTE_SEND(CreatePlan)
+                                     MOEROUTE_SEND(UpdatePlan) MOEROUTE_SEND(ReleasePlan)
+                                         MOEROUTE_SEND(RegisterBuffer) MOEROUTE_SEND(ReleaseBuffer)
+                                             MOEROUTE_SEND(OpenLane)};
 
-Route PlanPrototype() { return {.config = {4, 2}, .logits = MatrixOf(4, {}), .bias = VectorOf({0, 0, 0, 1})}; }
+Route PlanPrototype() {
+  return {.config = {4, 2}, .logits = MatrixOf(4, {}), .bias = VectorOf({0, 0, 0, 1})};
+}
 
 bool Run(std::string_view input) {
   const auto send = kMethods[Take<uint8_t>(input) % kMethods.size()];
@@ -65,10 +70,14 @@ bool Run(std::string_view input) {
     input.copy(made->region.as<char>() + 2048, 2048);
     return made;
   };
-  const auto descriptor = [] { return std::make_shared<memory::Descriptor>(OrDie(memory::CreateHost(4096)).descriptor); };
-  const bool accepted = send(input, {session->token, OrDie(session->buffers.Add(0, buffer)),
-                                     OrDie(session->plans.Add(0, [] { return kernels::Plan::Create(PlanPrototype(), nullptr); })),
-                                     OrDie(session->descriptors.Add(0, descriptor))});
+  const auto descriptor = [] {
+    return std::make_shared<memory::Descriptor>(OrDie(memory::CreateHost(4096)).descriptor);
+  };
+  const bool accepted = send(
+      input,
+      {session->token, OrDie(session->buffers.Add(0, buffer)),
+       OrDie(session->plans.Add(0, [] { return kernels::Plan::Create(PlanPrototype(), nullptr); })),
+       OrDie(session->descriptors.Add(0, descriptor))});
   sessions.Close(*session);
   return accepted;
 }
@@ -91,7 +100,8 @@ std::vector<std::string> Seeds() {
     if (plan.ByteSizeLong() > kLongestSeed) continue;
     std::vector<const FieldDescriptor*> chosen;
     v1::Operation::GetReflection()->ListFields(plan.operation(), &chosen);
-    add(made++ % kOperators, v1::Operation::GetReflection()->GetMessage(plan.operation(), chosen[0]));
+    add(made++ % kOperators,
+        v1::Operation::GetReflection()->GetMessage(plan.operation(), chosen[0]));
     add(kOperators, plan);
   }
   v1::RouteRequest by_buffer;

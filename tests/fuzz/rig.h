@@ -10,7 +10,8 @@ namespace moeroute::test {
 
 // A CPU server that lives as long as the process.
 inline server::Parts& FuzzedServer() {
-  static const auto kFolder = std::filesystem::path("/tmp") / absl::StrCat("moeroute-fuzz-", getpid());
+  static const auto kFolder =
+      std::filesystem::path("/tmp") / absl::StrCat("moeroute-fuzz-", getpid());
   static Server* const kServer = [] {
     std::atexit([] { std::filesystem::remove_all(kFolder); });
     return OrDie(Server::Start({{"unix:" + (kFolder / "s").string()}, {"cpu"}})).release();

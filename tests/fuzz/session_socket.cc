@@ -51,7 +51,8 @@ void SendPacket(const Descriptor& socket, const Header& header, std::string byte
 
 bool Run(std::string_view input) {
   server::Parts& server = FuzzedServer();
-  const Descriptor socket = OrDie(memory::Connect(OrDie(proto::Address::Parse(server.addresses[0])).SessionPath()));
+  const Descriptor socket =
+      OrDie(memory::Connect(OrDie(proto::Address::Parse(server.addresses[0])).SessionPath()));
   v1::RegisterBufferRequest request;
   request.set_session_token(OrDie(memory::Receive(socket, kPatience)).bytes);
   bool accepted = false;
@@ -81,9 +82,11 @@ bool Run(std::string_view input) {
 
 std::vector<std::string> Seeds() {
   const auto packet = [](Header header) {
-    return std::string(reinterpret_cast<const char*>(&header), sizeof(header)) + std::string(header.length, 'a');
+    return std::string(reinterpret_cast<const char*>(&header), sizeof(header)) +
+           std::string(header.length, 'a');
   };
-  return {packet({0, 1, 1, 4096}), packet({0, 0, 32, 0}) + packet({6, 3, 200, 100}) + packet({1, 1, 1, 8})};
+  return {packet({0, 1, 1, 4096}),
+          packet({0, 0, 32, 0}) + packet({6, 3, 200, 100}) + packet({1, 1, 1, 8})};
 }
 
 }  // namespace

@@ -87,8 +87,9 @@ TEST_P(Lanes, DiscardAnswersThatComeLate) {
   if (GetParam().embedded) {
     embedded.emplace(OptionsFor(address_));
   } else {
-    child.emplace(std::vector<std::string>{"/proc/self/exe", std::string(kDelayedServerFlag), address_,
-                                           Serving().ToString(), GetParam().resident ? "1" : "0"});
+    child.emplace(std::vector<std::string>{"/proc/self/exe", std::string(kDelayedServerFlag),
+                                           address_, Serving().ToString(),
+                                           GetParam().resident ? "1" : "0"});
     child->AwaitLine("ready");
   }
   const Lane lane = Open(absl::Milliseconds(1));
@@ -101,7 +102,8 @@ TEST_P(Lanes, DiscardAnswersThatComeLate) {
       EXPECT_EQ(Difference(OrDie(lane.Run(*plan_, placed, stream_.get())), prototype_, inputs), "");
     }
     return HasFailure() || std::min(lane.stats().served, lane.stats().fallbacks) > 100;
-  })) << lane.stats().served << " served, " << lane.stats().fallbacks << " not";
+  })) << lane.stats().served
+      << " served, " << lane.stats().fallbacks << " not";
   EXPECT_EQ(lane.stats().refused, 0);
 }
 

@@ -71,17 +71,23 @@ std::string Lanes::Difference(const Route::Outputs& outputs, Route prototype, co
 }
 
 // Under MPS, GpuClient's server serves on the GPU; otherwise on the CPU.
-INSTANTIATE_TEST_SUITE_P(, Lanes,
-                         testing::Values(
-Placement{"HostClient"},
-Placement{"HostClientOfAGpu", {}, kGpu},
-Placement{"GpuClient", kGpu, kGpu},
-Placement{.name = "GpuEmbedded", .device = kGpu, .server = kGpu, .embedded = true},
-Placement{.name = "GpuPinned", .device = kGpu, .server = kGpu, .embedded = true, .pinned = true},
-Placement{.name = "GpuResident", .device = kGpu, .server = kGpu, .embedded = true, .resident = true},
-Placement{.name = "GpuResidentUnderMps", .device = kGpu, .server = kGpu, .resident = true},
-Placement{"TwoGpus", kGpu, Device::Cuda(1)},
-Placement{.name = "TwoGpusPinned", .device = kGpu, .server = Device::Cuda(1), .pinned = true}),
-                         [](const auto& info) { return info.param.name; });
+INSTANTIATE_TEST_SUITE_P(
+    , Lanes,
+    testing::Values(
+        Placement{"HostClient"}, Placement{"HostClientOfAGpu", {}, kGpu},
+        Placement{"GpuClient", kGpu, kGpu},
+        Placement{.name = "GpuEmbedded", .device = kGpu, .server = kGpu, .embedded = true},
+        Placement{
+            .name = "GpuPinned", .device = kGpu, .server = kGpu, .embedded = true, .pinned = true},
+        Placement{.name = "GpuResident",
+                  .device = kGpu,
+                  .server = kGpu,
+                  .embedded = true,
+                  .resident = true},
+        Placement{.name = "GpuResidentUnderMps", .device = kGpu, .server = kGpu, .resident = true},
+        Placement{"TwoGpus", kGpu, Device::Cuda(1)},
+        Placement{
+            .name = "TwoGpusPinned", .device = kGpu, .server = Device::Cuda(1), .pinned = true}),
+    [](const auto& info) { return info.param.name; });
 
 }  // namespace moeroute::test

@@ -44,7 +44,8 @@ class Merged {
 
   static std::vector<int64_t> RowsOf(const std::vector<Route>& batches) {
     std::vector<int64_t> rows(batches.size());
-    std::ranges::transform(batches, rows.begin(), [](const Route& one) { return one.logits.rows(); });
+    std::ranges::transform(batches, rows.begin(),
+                           [](const Route& one) { return one.logits.rows(); });
     return rows;
   }
 
@@ -55,7 +56,8 @@ class Merged {
     Values ids;
     for (const Route& batch : batches) {
       Route call = prototype_;
-      for (const auto member : {&Route::logits, &Route::live_rows, &Route::is_padding, &Route::input_ids})
+      for (const auto member :
+           {&Route::logits, &Route::live_rows, &Route::is_padding, &Route::input_ids})
         call.*member = batch.*member;
       const Route::Outputs own = OrDie(Router::Local().Run(call));
       std::ranges::copy(ValuesOf(own.weights), std::back_inserter(weights));
@@ -67,9 +69,10 @@ class Merged {
         .topk_ids = all_ids,
         .num_experts = std::max(prototype_.config.num_experts, prototype_.num_physical_experts),
         .block_size = prototype_.block_size}));
-    return FirstDifference(Route{.out = outputs},
-                           Route{.out = {MatrixOf(columns, weights), all_ids, aligned.sorted_token_ids,
-                                         aligned.experts_ids, aligned.num_tokens_post_pad}});
+    return FirstDifference(
+        Route{.out = outputs},
+        Route{.out = {MatrixOf(columns, weights), all_ids, aligned.sorted_token_ids,
+                      aligned.experts_ids, aligned.num_tokens_post_pad}});
   }
 
   Lane lane;
@@ -82,7 +85,7 @@ class Merged {
   Stream stream_;
 };
 
-#define MERGED(sources, timeout)                                                           \
+#define MERGED(sources, timeout)                                                         \
   Merged(Open({*plan_}, {40, {}, timeout, OnTimeout::kLocal, sources}), router_, *plan_, \
          prototype_, device(), stream_.get())
 
@@ -112,14 +115,19 @@ TEST_P(Lanes, MergeUnequalBatchesInSourceOrder) {
 }
 
 TEST_P(Lanes, NumberAMergedRowWithinItsSource) {
-  const Route replicated = {.config = {2, 1},
-                            .logits = MatrixOf(2, {}),
-                            .logical_to_physical_map = MatrixOf(3, {0, 1, 2, 3, 4, -1}, DType::kInt32),
-                            .logical_replica_count = VectorOf({3, 2}, DType::kInt32),
-                            .num_physical_experts = 5,
-                            .block_size = 2};
-  const Route balanced = {.config = {8, 3}, .logits = MatrixOf(8, {}), .ep_size = 2, .balanced = true, .block_size = 2};
-  const Route hashed = {.config = {.num_experts = 6, .topk = 2, .scoring_func = ScoringFunc::kSqrtSoftplus, .hash_routing = true},
+  const Route replicated = {
+      .config = {2, 1},
+      .logits = MatrixOf(2, {}),
+      .logical_to_physical_map = MatrixOf(3, {0, 1, 2, 3, 4, -1}, DType::kInt32),
+      .logical_replica_count = VectorOf({3, 2}, DType::kInt32),
+      .num_physical_experts = 5,
+      .block_size = 2};
+  const Route balanced = {
+      .config = {8, 3}, .logits = MatrixOf(8, {}), .ep_size = 2, .balanced = true, .block_size = 2};
+  const Route hashed = {.config = {.num_experts = 6,
+                                   .topk = 2,
+                                   .scoring_func = ScoringFunc::kSqrtSoftplus,
+                                   .hash_routing = true},
                         .logits = MatrixOf(6, {}),
                         .input_ids = VectorOf({}, DType::kInt64),
                         .tid2eid = MatrixOf(2, {0, 5, 3, 1, 2, 4}, DType::kInt32),
@@ -129,7 +137,8 @@ TEST_P(Lanes, NumberAMergedRowWithinItsSource) {
     plan_ = OrDie(router_.MakePlan(prototype));
     std::vector<Route> batches;
     for (const Values& tokens : {Values{2}, Values{0, 1, 1, 2, 0}, Values{1, 0}}) {
-      batches.push_back({.logits = NormalMatrix(random_, std::ssize(tokens), prototype.logits.columns(), DType::kFloat32)});
+      batches.push_back({.logits = NormalMatrix(random_, std::ssize(tokens),
+                                                prototype.logits.columns(), DType::kFloat32)});
       if (prototype.config.hash_routing) batches.back().input_ids = VectorOf(tokens, DType::kInt32);
     }
     EXPECT_EQ(MERGED(3, kPatient).Step(batches), "");
@@ -221,17 +230,21 @@ TEST_P(Lanes, MergeInsideGraphs) {
 
 TEST_P(Lanes, RefuseBadMergedCallsAndGoOn) {
   Merged merged = MERGED(2, kPatient);
-  const auto expect = [&](const std::vector<int64_t>& rows) { return merged.lane.Expect(*plan_, rows); };
+  const auto expect = [&](const std::vector<int64_t>& rows) {
+    return merged.lane.Expect(*plan_, rows);
+  };
   EXPECT_THAT(expect({1}), IsInvalid("a count for each of the lane's 2 sources, got 1"));
   EXPECT_THAT(expect({1, 41}), IsInvalid("between 0 and max_tokens (40), got 41"));
   EXPECT_THAT(merged.lane.Submit(*plan_, Inputs(1)), IsInvalid("row counts, got logits"));
   EXPECT_THAT(Open().Expect(*plan_, {}), IsInvalid("must be given logits, got row counts"));
   EXPECT_THAT(merged.lane.Ticket(2), IsInvalid("below the lane's sources (2), got 2"));
   EXPECT_THAT(merged.sources[0].Submit(Inputs(41)), IsInvalid("max_tokens (40) rows, got 41"));
-  EXPECT_THAT(merged.sources[0].Submit({.logits = RowOf({0})}), IsInvalid("must be bfloat16 [1, 256]"));
+  EXPECT_THAT(merged.sources[0].Submit({.logits = RowOf({0})}),
+              IsInvalid("must be bfloat16 [1, 256]"));
   std::string ticket = OrDie(merged.lane.Ticket(0));
   ticket[0] = ticket[0] == '0' ? '1' : '0';
-  EXPECT_THAT(LaneSource::Join(router_, ticket), IsInvalid("ticket must be of a lane that is open"));
+  EXPECT_THAT(LaneSource::Join(router_, ticket),
+              IsInvalid("ticket must be of a lane that is open"));
   EXPECT_THAT(LaneSource::Join(router_, ""), IsInvalid("ticket must"));
   EXPECT_THAT(Lane::Open(router_, {*plan_}, {.max_tokens = 1, .sources = 33}),
               IsInvalid("sources must be between 0 and the limit (32), got 33"));

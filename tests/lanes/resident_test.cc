@@ -16,8 +16,8 @@ TEST_P(Lanes, AResidentKernelGivesEveryModelsBitsAtEveryStage) {
   std::vector<Route> prototypes;
   std::vector<Plan<Route>> plans;
   for (const Model& model : Models()) {
-    Route route = RouteFor(model, 0, prototypes.size() % 2 == 0 ? DType::kBfloat16 : DType::kFloat32,
-                           random_);
+    Route route = RouteFor(
+        model, 0, prototypes.size() % 2 == 0 ? DType::kBfloat16 : DType::kFloat32, random_);
     const size_t stages = prototypes.size() % 4;
     route.block_size = stages != 0 ? 16 : 0;
     route.ep_size = stages >= 2 ? 4 : 0;
@@ -60,8 +60,9 @@ TEST_P(Lanes, AResidentKernelLetsRpcsUpdatesAndSynchronisationThrough) {
   });
   for (int turn = 0; turn < 20; ++turn) {
     for (int replay = 0; replay < 5; ++replay) graph.Launch();
-    EXPECT_EQ(ValuesOf(OrDie(router_.Run(TopkSoftmax{.gating_output = RowOf({0, 1}), .topk = 1})).ids),
-              Values{1});
+    EXPECT_EQ(
+        ValuesOf(OrDie(router_.Run(TopkSoftmax{.gating_output = RowOf({0, 1}), .topk = 1})).ids),
+        Values{1});
     CheckCuda(cudaDeviceSynchronize());
     EXPECT_EQ(Difference(outputs, prototype_, inputs), "");
     prototype_.bias = NormalVector(random_, 256, 1);

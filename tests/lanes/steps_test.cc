@@ -84,8 +84,9 @@ TEST_P(Lanes, FollowAPlansUpdates) {
 TEST_P(Lanes, TakeANewPlacementBetweenSteps) {
   // A mixture of the two would give id 1 or 2 to the second token.
   const auto placement = [](bool first) {
-    return Route{.logical_to_physical_map = RowOf(first ? Values{0, 1} : Values{2, 3}, DType::kInt32),
-                 .logical_replica_count = VectorOf({first ? 1.0 : 2.0}, DType::kInt32)};
+    return Route{
+        .logical_to_physical_map = RowOf(first ? Values{0, 1} : Values{2, 3}, DType::kInt32),
+        .logical_replica_count = VectorOf({first ? 1.0 : 2.0}, DType::kInt32)};
   };
   Route prototype = placement(true);
   prototype.config = {1, 1};
@@ -99,7 +100,8 @@ TEST_P(Lanes, TakeANewPlacementBetweenSteps) {
   std::optional<Graph> graph;
   if (device().is_cuda()) graph.emplace(stream_.get(), run);
   const std::jthread updater([&](const std::stop_token& stop) {
-    for (bool first = false; !stop.stop_requested(); first = !first) CHECK_OK(plan.Update(placement(first)));
+    for (bool first = false; !stop.stop_requested(); first = !first)
+      CHECK_OK(plan.Update(placement(first)));
   });
   Values replicated;
   for (int token = 0; token < 16; ++token) replicated.push_back(2 + token % 2);

@@ -1,4 +1,4 @@
-"""The wheel, the bundle and the image's steps, as their users meet them. These download packages."""
+"""The wheel, the bundle and the image's steps, as users meet them. These download packages."""
 
 import json
 import os
@@ -49,14 +49,24 @@ def test_the_wheel_beside_other_copies_of_its_libraries(tmp_path, imports):
 
 def test_an_install_from_git(tmp_path):
     """Of the last commit. It builds everything anew."""
-    expect_a_working_install(f"{os.environ['PYTHON311_PREFIX']}/bin/python", tmp_path, f"git+file://{ROOT}")
+    expect_a_working_install(
+        f"{os.environ['PYTHON311_PREFIX']}/bin/python", tmp_path, f"git+file://{ROOT}"
+    )
 
 
 def test_an_outside_project_builds_against_the_bundle(tmp_path):
     with tarfile.open(ROOT / "dist/moeroute.tar.gz") as archive:
         archive.extractall(tmp_path / "a folder", filter="data")
     bundle = tmp_path / "a folder/moeroute"
-    run("cmake", "-GNinja", "-S", bundle / "examples", "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={bundle}")
+    run(
+        "cmake",
+        "-GNinja",
+        "-S",
+        bundle / "examples",
+        "-B",
+        tmp_path,
+        f"-DCMAKE_PREFIX_PATH={bundle}",
+    )
     run("cmake", "--build", tmp_path)
     assert "token 0: expert 1" in run(tmp_path / "client")
 
@@ -76,12 +86,24 @@ def test_the_images_last_stage_in_a_bare_debian_root(tmp_path):
     for command in (text for kind, text in steps if kind == "RUN"):
         run("chroot", tmp_path, "sh", "-c", command, env=environment)
     image = dict(steps)
-    start = ["chroot", f"--userspec={image['USER']}", tmp_path, "env", "-i", *shlex.split(image["ENV"]), *json.loads(image["ENTRYPOINT"])]
-    with subprocess.Popen([*start, *json.loads(image["CMD"])], stdout=subprocess.PIPE, text=True) as server:
+    start = [
+        "chroot",
+        f"--userspec={image['USER']}",
+        tmp_path,
+        "env",
+        "-i",
+        *shlex.split(image["ENV"]),
+        *json.loads(image["ENTRYPOINT"]),
+    ]
+    with subprocess.Popen(
+        [*start, *json.loads(image["CMD"])], stdout=subprocess.PIPE, text=True
+    ) as server:
         try:
             assert "listening on unix:/run/moeroute/server.sock" in server.stdout.readline()
             assert Path(f"/proc/{server.pid}").stat().st_uid == 10001
-            assert "cpu lane round trip" in run(*start, "doctor", "--server=unix:/run/moeroute/server.sock")
+            assert "cpu lane round trip" in run(
+                *start, "doctor", "--server=unix:/run/moeroute/server.sock"
+            )
         finally:
             server.terminate()
     assert server.returncode == 0

@@ -56,7 +56,9 @@ def server():
         tempfile.TemporaryDirectory() as folder,
         running_server(f"--listen=unix:{folder}/s,127.0.0.1:0") as running,
     ):
-        yield SimpleNamespace(unix=running.after("listening on "), tcp=running.after("listening on "))
+        yield SimpleNamespace(
+            unix=running.after("listening on "), tcp=running.after("listening on ")
+        )
 
 
 @pytest.fixture(params=["local", "unix", "tcp"])

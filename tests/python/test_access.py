@@ -21,7 +21,9 @@ def expect_service(address, **options):
 
 def test_the_sockets_are_private(tmp_path):
     with moeroute.serve(f"unix:{tmp_path}/new/s"):
-        modes = [path.stat().st_mode & 0o777 for path in (tmp_path / "new", *tmp_path.glob("new/*"))]
+        modes = [
+            path.stat().st_mode & 0o777 for path in (tmp_path / "new", *tmp_path.glob("new/*"))
+        ]
     assert modes == [0o700, 0o600, 0o600]
 
 
@@ -36,10 +38,18 @@ with socket.socket(socket.AF_UNIX) as calls:
     print("gRPC speaks" if calls.recv(1) else "gRPC hangs up")
 print(moeroute.connect("unix:" + sys.argv[2]).topk_softmax(numpy.float32([[0, 1]]), topk=1).ids)
 """
-    with tempfile.TemporaryDirectory() as folder, moeroute.serve(f"unix:{folder}/new/s", allow_uids=[20001]):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        moeroute.serve(f"unix:{folder}/new/s", allow_uids=[20001]),
+    ):
         os.chmod(folder, 0o755)
         allowed, refused = (
-            subprocess.run([sys.executable, "-c", program, uid, f"{folder}/new/s"], capture_output=True, text=True, check=False)
+            subprocess.run(
+                [sys.executable, "-c", program, uid, f"{folder}/new/s"],
+                capture_output=True,
+                text=True,
+                check=False,
+            )
             for uid in ("20001", "20002")
         )
     assert allowed.stdout == "gRPC speaks\n[[1]]\n"
@@ -49,7 +59,9 @@ print(moeroute.connect("unix:" + sys.argv[2]).topk_softmax(numpy.float32([[0, 1]
 
 
 def test_tcp_off_loopback_needs_tls_or_consent():
-    with pytest.raises(ValueError, match=r"on loopback unless TLS or insecure is given, got 0\.0\.0\.0:0"):
+    with pytest.raises(
+        ValueError, match=r"on loopback unless TLS or insecure is given, got 0\.0\.0\.0:0"
+    ):
         moeroute.serve("0.0.0.0:0")
     with moeroute.serve("0.0.0.0:0", insecure=True) as server:
         expect_service(server.addresses[0].replace("0.0.0.0", "127.0.0.1"))
@@ -60,8 +72,21 @@ def issue(tmp_path):
     def issue(name, ca=None):
         signer = ["-CA", ca.certificate, "-CAkey", ca.key] if ca else []
         files = (tmp_path / f"{name}.crt", tmp_path / f"{name}.key")
-        options = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -addext subjectAltName=IP:127.0.0.1"
-        subprocess.check_call(["openssl", *options.split(), "-subj", f"/CN={name}", *signer, "-out", files[0], "-keyout", files[1]])
+        options = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes"
+        options += " -addext subjectAltName=IP:127.0.0.1"
+        subprocess.check_call(
+            [
+                "openssl",
+                *options.split(),
+                "-subj",
+                f"/CN={name}",
+                *signer,
+                "-out",
+                files[0],
+                "-keyout",
+                files[1],
+            ]
+        )
         return moeroute.Tls(*files, ca.certificate if ca else files[0])
 
     return issue
@@ -84,8 +109,14 @@ def test_tls_needs_a_client_certificate_of_the_right_ca(issue, start_server):
 def test_bad_tls_files_are_named(issue):
     good = issue("ca")
     for tls, message in [
-        (good._replace(key=""), 'tls_key must be a PEM file with a PRIVATE KEY, got "", which cannot be opened'),
-        (good._replace(ca=good.key), "tls_ca must be a PEM file with a CERTIFICATE, .* no such PEM block"),
+        (
+            good._replace(key=""),
+            'tls_key must be a PEM file with a PRIVATE KEY, got "", which cannot be opened',
+        ),
+        (
+            good._replace(ca=good.key),
+            "tls_ca must be a PEM file with a CERTIFICATE, .* no such PEM block",
+        ),
         (good._replace(key=issue("other").key), "tls_key is not that of tls_certificate"),
     ]:
         with pytest.raises((ValueError, ConnectionError), match=message):
@@ -93,9 +124,23 @@ def test_bad_tls_files_are_named(issue):
 
 
 def test_containers_need_share_only_the_sockets_folder(start_server, tmp_path, device):
-    mounts = f"mount --bind {tmp_path} /mnt && mount -t tmpfs none /tmp && mount -t tmpfs none /dev/shm"
+    mounts = (
+        f"mount --bind {tmp_path} /mnt && mount -t tmpfs none /tmp && mount -t tmpfs none /dev/shm"
+    )
     user = [] if os.geteuid() == 0 else ["--map-root-user"]
-    contained = ["unshare", *user, "--pid", "--ipc", "--mount", "--mount-proc", "--kill-child=SIGTERM", "sh", "-c", f'{mounts} && exec "$@"', "-"]
+    contained = [
+        "unshare",
+        *user,
+        "--pid",
+        "--ipc",
+        "--mount",
+        "--mount-proc",
+        "--kill-child=SIGTERM",
+        "sh",
+        "-c",
+        f'{mounts} && exec "$@"',
+        "-",
+    ]
     if subprocess.call([*contained, sys.executable, "-c", "import moeroute"]) != 0:
         pytest.skip("needs leave to make namespaces, and a package that is not in /tmp")
     start_server("--listen=unix:/mnt/s", prefix=contained).after("listening on ")
@@ -107,4 +152,6 @@ logits = torch.tensor([[0.0, 1.0]], device="{device}")
 lane = router.lane([plan], max_tokens=1, device=logits.device, timeout_ms=10_000)
 print(plan.route(logits).ids.item(), lane.route(plan, logits).ids.item(), lane.stats().served)
 """
-    assert subprocess.check_output([*contained, sys.executable, "-c", program], text=True) == "1 1 1\n"
+    assert (
+        subprocess.check_output([*contained, sys.executable, "-c", program], text=True) == "1 1 1\n"
+    )

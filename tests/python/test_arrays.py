@@ -122,5 +122,6 @@ print(router.topk_softmax(numpy.float32([[0, 1]]), topk=1).ids.item(), "torch" i
 
 
 def test_the_vllm_plugin_is_inert_and_needs_no_vllm():
-    program = "import sys, moeroute.vllm_plugin as p; p.register(); print({'vllm', 'torch'} & set(sys.modules), p.report())"
+    program = "import sys, moeroute.vllm_plugin as p; p.register();"
+    program += "print({'vllm', 'torch'} & set(sys.modules), p.report())"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set() {}\n"

@@ -37,7 +37,12 @@ def takes(operator, argument):
 def test_grouped_topk(vllm, dtype):
     logits, bias = tied_logits(dtype), torch.randn(256).round().to(dtype) / 8
     expected = torch.ops._moe_C.grouped_topk(logits, 8, 4, 8, True, 2.5, bias, 1)
-    options = {"scoring_func": "sigmoid", "renormalize": True, "routed_scaling_factor": 2.5, **GROUPS}
+    options = {
+        "scoring_func": "sigmoid",
+        "renormalize": True,
+        "routed_scaling_factor": 2.5,
+        **GROUPS,
+    }
     assert all(map(torch.equal, vllm.grouped_topk(logits, bias, **options), expected))
     out = (torch.empty(33, 8), torch.empty(33, 8, dtype=torch.int64))
     vllm.grouped_topk(logits.T.contiguous().T, bias, out=out, **options)
@@ -52,7 +57,11 @@ def test_topk_sigmoid_in_a_graph(vllm):
     logits.copy_(tied_logits(torch.bfloat16))
     graph.replay()
     expected = [torch.empty_like(tensor) for tensor in actual]
-    rest = [value for name, value in (("routed_scaling_factor", 1.0), ("is_padding", None)) if takes("topk_sigmoid", name)]
+    rest = [
+        value
+        for name, value in (("routed_scaling_factor", 1.0), ("is_padding", None))
+        if takes("topk_sigmoid", name)
+    ]
     torch.ops._moe_C.topk_sigmoid(*expected, logits, True, bias, *rest)
     assert all(map(torch.equal, actual, expected))
 
@@ -73,15 +82,21 @@ def test_alignment(vllm, tokens):
 def test_an_empty_batch_does_not_reach_vllm(vllm):
     assert vllm.grouped_topk(torch.empty(0, 256), torch.zeros(256), **GROUPS).ids.shape == (0, 8)
     ids = vllm.topk_sigmoid(torch.empty(0, 256), topk=8).ids
-    assert vllm.align_block_size(ids, num_experts=256, block_size=64).num_tokens_post_pad.item() == 0
+    assert (
+        vllm.align_block_size(ids, num_experts=256, block_size=64).num_tokens_post_pad.item() == 0
+    )
 
 
 def test_what_the_release_cannot_do_is_refused_by_name(vllm):
     logits, bias, mask = torch.zeros(2, 256), torch.zeros(256), torch.ones(2, dtype=torch.bool)
     for message, call in {
         "bias must be a tensor": lambda: vllm.grouped_topk(logits, **GROUPS),
-        "scoring_func must be": lambda: vllm.grouped_topk(logits, bias, scoring_func="softmax", **GROUPS),
-        "live_rows must be None": lambda: vllm.topk_sigmoid(logits, topk=1, live_rows=mask[:1].int()),
+        "scoring_func must be": lambda: vllm.grouped_topk(
+            logits, bias, scoring_func="softmax", **GROUPS
+        ),
+        "live_rows must be None": lambda: vllm.topk_sigmoid(
+            logits, topk=1, live_rows=mask[:1].int()
+        ),
         "gating_output must be a CUDA tensor": lambda: vllm.topk_sigmoid(logits.cpu(), topk=1),
         "topk must be between": lambda: vllm.topk_sigmoid(logits, topk=300),
         "the operator must be": lambda: vllm.topk_softmax(logits, topk=1),

@@ -17,20 +17,28 @@ LOGITS = np.float32([[3, 2, 0, 0], [3, 0, 2, 0], [3, 2, 0, 0]])  # A load of 3, 
 
 
 def command(*arguments):
-    return subprocess.run([sys.executable, "-m", "moeroute", *arguments], capture_output=True, text=True, check=False)
+    return subprocess.run(
+        [sys.executable, "-m", "moeroute", *arguments], capture_output=True, text=True, check=False
+    )
 
 
 def scrape(address):
     with urllib.request.urlopen(f"http://{address}/metrics") as page:
         lines = page.read().decode().splitlines()
-    pairs = (line.removeprefix("moeroute_").rsplit(" ", 1) for line in lines if line.startswith("moeroute_"))
+    pairs = (
+        line.removeprefix("moeroute_").rsplit(" ", 1)
+        for line in lines
+        if line.startswith("moeroute_")
+    )
     return {name: float(value) for name, value in pairs}
 
 
 def expect_soon(address, expected):
     """A step is counted after it has been answered."""
     deadline = time.monotonic() + 10
-    while not expected.items() <= (metrics := scrape(address)).items() and time.monotonic() < deadline:
+    while (
+        not expected.items() <= (metrics := scrape(address)).items() and time.monotonic() < deadline
+    ):
         time.sleep(0.02)
     assert {name: metrics.get(name) for name in expected} == expected
     return metrics
@@ -70,7 +78,9 @@ def test_lanes_are_counted_under_replay(tmp_path, device, resident):
     if resident and device == "cpu":
         pytest.skip("needs a lane on a GPU")
     with (
-        moeroute.serve(f"unix:{tmp_path}/s", resident=resident, metrics=0, expert_metrics=True) as server,
+        moeroute.serve(
+            f"unix:{tmp_path}/s", resident=resident, metrics=0, expert_metrics=True
+        ) as server,
         moeroute.connect(server.addresses[0]) as router,
     ):
         plans = [router.plan(CONFIG, block_size=4) for _ in range(2)]
@@ -93,7 +103,9 @@ def test_lanes_are_counted_under_replay(tmp_path, device, resident):
                     'layer_routes_total{experts="4",layer="0"}': 0,
                 },
             )
-        with router.lane(plans, max_tokens=3, device=logits.device, sources=1, timeout_ms=1) as lane:
+        with router.lane(
+            plans, max_tokens=3, device=logits.device, sources=1, timeout_ms=1
+        ) as lane:
             lane.expect(plans[0], [3])
             lane.wait()
             expect_soon(server.metrics_address, {"lane_fallbacks_total": 1})
@@ -102,7 +114,10 @@ def test_lanes_are_counted_under_replay(tmp_path, device, resident):
 
 
 def test_top_shows_and_exports_the_load(tmp_path):
-    with moeroute.serve(f"unix:{tmp_path}/s") as server, moeroute.connect(server.addresses[0]) as router:
+    with (
+        moeroute.serve(f"unix:{tmp_path}/s") as server,
+        moeroute.connect(server.addresses[0]) as router,
+    ):
         top = ("top", "--server", server.addresses[0])
         export = (*top, "--export", str(tmp_path / "load.npy"))
         assert "must have counted some load" in command(*export).stderr

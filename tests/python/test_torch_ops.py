@@ -18,18 +18,27 @@ def arguments_of(name, device, rows=5):
         ids, weights = torch.randint(-1, 16, (rows, 3)), torch.rand(rows, 3)
         flat = (logits, bias, torch.arange(rows) == 1), {"topk": 3, "renormalize": True}
         return {
-            "grouped_topk": ((logits, bias), {**GROUPS, "scoring_func": "sigmoid", "routed_scaling_factor": 2.5}),
+            "grouped_topk": (
+                (logits, bias),
+                {**GROUPS, "scoring_func": "sigmoid", "routed_scaling_factor": 2.5},
+            ),
             "topk_sigmoid": flat,
             "topk_softmax": flat,
             "topk_sqrt_softplus": flat,
             "topk_hash": ((logits, torch.arange(rows), torch.randint(0, 16, (9, 2))), {}),
-            "map_experts": ((ids, torch.arange(32).view(16, 2), torch.full((16,), 2)), {"num_physical_experts": 32}),
+            "map_experts": (
+                (ids, torch.arange(32).view(16, 2), torch.full((16,), 2)),
+                {"num_physical_experts": 32},
+            ),
             "append_shared_experts": ((weights, ids), {"num_experts": 16, "shared_weight": 0.5}),
             "dispatch_layout": ((ids,), {"num_experts": 16, "ep_size": 16 if rows % 2 else 4}),
             "dispatch_plan": ((ids, weights), {"ffn_size": 4, "expert_per_rank": 4}),
             "align_block_size": ((ids,), {"num_experts": 16, "block_size": 4}),
             "balanced": ((logits,), {"num_experts": 16, "topk": 3, "ep_size": 2}),
-            "route": ((logits, bias), {**GROUPS, "scoring_func": "sigmoid", "block_size": 4 * (rows % 2)}),
+            "route": (
+                (logits, bias),
+                {**GROUPS, "scoring_func": "sigmoid", "block_size": 4 * (rows % 2)},
+            ),
         }[name]
 
 
@@ -51,7 +60,9 @@ def test_an_op_is_the_routers_operator(name, rows, device):
 
 def test_balanced_and_route(device):
     (logits,), options = arguments_of("balanced", device)
-    assert lists(ops.balanced(logits, **options)) == lists(moeroute.local().balanced(num_tokens=5, **options))
+    assert lists(ops.balanced(logits, **options)) == lists(
+        moeroute.local().balanced(num_tokens=5, **options)
+    )
     tensors, options = arguments_of("route", device)
     config = moeroute.RouterConfig(num_experts=16, scoring_func="sigmoid", **GROUPS)
     expected = moeroute.local().route(config, *cpu(tensors), block_size=4)
@@ -61,16 +72,30 @@ def test_balanced_and_route(device):
 @pytest.mark.parametrize("name", ops.__all__)
 @pytest.mark.parametrize("rows", [5, 8])
 def test_opcheck(name, rows, device):
-    assert set(torch.library.opcheck(getattr(ops, name), *arguments_of(name, device, rows)).values()) == {"SUCCESS"}
+    assert set(
+        torch.library.opcheck(getattr(ops, name), *arguments_of(name, device, rows)).values()
+    ) == {"SUCCESS"}
 
 
 def vllm_layer(logits, bias):
     weights = logits.new_empty((len(logits), 3), dtype=torch.float32)
-    ids, indices = torch.empty_like(weights, dtype=torch.int64), torch.empty_like(weights, dtype=torch.int32)
+    ids, indices = (
+        torch.empty_like(weights, dtype=torch.int64),
+        torch.empty_like(weights, dtype=torch.int32),
+    )
     vllm_ops.topk_sigmoid(weights, ids, indices, logits, True, bias, 2.5)
-    aligned = [indices.new_empty(size) for size in (ids.numel() + 16 * 3, (ids.numel() + 16 * 3 + 3) // 4, 1)]
+    aligned = [
+        indices.new_empty(size)
+        for size in (ids.numel() + 16 * 3, (ids.numel() + 16 * 3 + 3) // 4, 1)
+    ]
     vllm_ops.moe_align_block_size(ids, 16, 4, *aligned)
-    return weights, ids, indices, *aligned, *vllm_ops.grouped_topk(logits, 4, 2, 3, True, 2.5, bias, 1)
+    return (
+        weights,
+        ids,
+        indices,
+        *aligned,
+        *vllm_ops.grouped_topk(logits, 4, 2, 3, True, 2.5, bias, 1),
+    )
 
 
 def test_vllms_argument_order(device):
@@ -90,12 +115,21 @@ def test_vllms_argument_order(device):
 
 def whole_layer(logits, bias):
     routes = ops.route(logits, bias, **GROUPS, scoring_func="sigmoid", block_size=4)
-    return *routes, *vllm_layer(logits, bias), *afd.plan_dispatch(routes[1], routes[0], ffn_size=2, expert_per_rank=8)
+    return (
+        *routes,
+        *vllm_layer(logits, bias),
+        *afd.plan_dispatch(routes[1], routes[0], ffn_size=2, expert_per_rank=8),
+    )
 
 
 def test_one_full_graph_serves_every_batch_size(device):
     torch.compiler.reset()
-    compiled = torch.compile(whole_layer, fullgraph=True, dynamic=True, backend="inductor" if device == "cuda" else "aot_eager")
+    compiled = torch.compile(
+        whole_layer,
+        fullgraph=True,
+        dynamic=True,
+        backend="inductor" if device == "cuda" else "aot_eager",
+    )
     for rows in (5, 2, 9):
         tensors, _ = arguments_of("route", device, rows)
         with torch.compiler.set_stance("default" if rows == 5 else "fail_on_recompile"):
@@ -116,18 +150,32 @@ def test_capture():
 def test_any_layout_is_read(device):
     wide = torch.randn(6, 6, device=device)
     for logits in (wide.T, wide[:, 1:4], wide[:, ::2], wide[0].expand(3, 6)):
-        assert lists(ops.topk_softmax(logits, topk=2)) == lists(ops.topk_softmax(logits.contiguous(), topk=2))
+        assert lists(ops.topk_softmax(logits, topk=2)) == lists(
+            ops.topk_softmax(logits.contiguous(), topk=2)
+        )
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda x: ops.topk_softmax(x, topk=9), "topk must be between 1 and .*, got 9"),
-        (lambda x: ops.topk_softmax(x[None], topk=1), "gating_output must have 1 or 2 dimensions, got 3"),
-        (lambda x: ops.topk_softmax(x.double(), x[0], topk=1), "gating_output.dtype must be one of"),
-        (lambda x: ops.route(x, topk=1, scoring_func="relu"), 'scoring_func must be one of .*, got "relu"'),
+        (
+            lambda x: ops.topk_softmax(x[None], topk=1),
+            "gating_output must have 1 or 2 dimensions, got 3",
+        ),
+        (
+            lambda x: ops.topk_softmax(x.double(), x[0], topk=1),
+            "gating_output.dtype must be one of",
+        ),
+        (
+            lambda x: ops.route(x, topk=1, scoring_func="relu"),
+            'scoring_func must be one of .*, got "relu"',
+        ),
         (lambda x: vllm_ops.grouped_topk(x, 2, 1, 1, True, 1.0, None, 7), "scoring_func must be"),
-        (lambda x: vllm_ops.topk_softmax(x.T, x.int(), x.int(), x), "out.weights must be contiguous"),
+        (
+            lambda x: vllm_ops.topk_softmax(x.T, x.int(), x.int(), x),
+            "out.weights must be contiguous",
+        ),
     ],
 )
 def test_a_bad_argument_is_named(call, message):

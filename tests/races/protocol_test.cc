@@ -93,7 +93,8 @@ TEST(Rings, AnEntryIsNeverReadWhileItIsWritten) {
   uint32_t logit = 0;
   int32_t number = 0;
   uint8_t is_padding = 0;
-  const Gathering gathering = {1, kShape, {&memory.ring}, {1}, reinterpret_cast<char*>(&logit), &number, &is_padding};
+  const Gathering gathering = {
+      1, kShape, {&memory.ring}, {1}, reinterpret_cast<char*>(&logit), &number, &is_padding};
   MergeState merge;
   std::minstd_rand random(2);
   for (int taken = 0; taken < 2000;) {

@@ -29,10 +29,13 @@ class FaultyBackend : public kernels::Backend {
     }
     if (kind == kLetGo) let_go_.Notify();
     if (kind == kBreak) broken_ = true;
-    return broken_ ? kernels::CudaStatus(cudaErrorIllegalAddress, "launching a kernel") : real_.Run(op, stream);
+    return broken_ ? kernels::CudaStatus(cudaErrorIllegalAddress, "launching a kernel")
+                   : real_.Run(op, stream);
   }
 
-  absl::Status Launch(kernels::Pipeline pipeline, Stream stream) override { return real_.Launch(pipeline, stream); }
+  absl::Status Launch(kernels::Pipeline pipeline, Stream stream) override {
+    return real_.Launch(pipeline, stream);
+  }
   absl::StatusOr<Tensor> Upload(const Tensor& from) override { return real_.Upload(from); }
 
  private:

@@ -13,7 +13,8 @@ constexpr int kRows = 8;
 
 int64_t BytesOf(Operator& op) {
   int64_t bytes = 0;
-  for (const kernels::Field& field : kernels::FieldsOf(op).GivenTensors()) bytes += field.tensor().span_bytes();
+  for (const kernels::Field& field : kernels::FieldsOf(op).GivenTensors())
+    bytes += field.tensor().span_bytes();
   return bytes;
 }
 
@@ -25,7 +26,8 @@ Tensor Shared(const kernels::Field& field) {
 
 }  // namespace
 
-MixedClient::MixedClient(std::string unix_address, std::string tcp_address, Device device, uint64_t seed)
+MixedClient::MixedClient(std::string unix_address, std::string tcp_address, Device device,
+                         uint64_t seed)
     : unix_address_(std::move(unix_address)),
       tcp_address_(std::move(tcp_address)),
       device_(device),
@@ -40,7 +42,8 @@ MixedClient::MixedClient(std::string unix_address, std::string tcp_address, Devi
     Operator expected = call;
     CHECK_OK(RunOn(Router::Local(), expected));
     if (BytesOf(expected) > kMostBytesACall) continue;
-    if (random_() % 3 == 0) call = device.is_cuda() ? CopiedTo(device, call) : WithTensors(call, Shared);
+    if (random_() % 3 == 0)
+      call = device.is_cuda() ? CopiedTo(device, call) : WithTensors(call, Shared);
     cases_.push_back({std::move(call), std::move(expected)});
   }
   Connect();
@@ -55,11 +58,13 @@ void MixedClient::Connect() {
 
 std::string MixedClient::RunRoute(bool by_lane) {
   Route call = prototype_;
-  call.logits = NormalMatrix(random_, static_cast<int64_t>(random_() % (kRows + 1)), logits_.columns(), logits_.dtype);
+  call.logits = NormalMatrix(random_, static_cast<int64_t>(random_() % (kRows + 1)),
+                             logits_.columns(), logits_.dtype);
   Route inputs = {.logits = logits_};
   inputs.logits.shape[0] = call.logits.rows();
   CHECK_OK(kernels::Copy(call.logits, inputs.logits, stream_.get()));
-  const auto outputs = by_lane ? lane_->Run(*plan_, inputs, stream_.get()) : plan_->Run({.logits = call.logits});
+  const auto outputs =
+      by_lane ? lane_->Run(*plan_, inputs, stream_.get()) : plan_->Run({.logits = call.logits});
   if (!outputs.ok()) return outputs.status().ToString();
   CHECK_OK(kernels::Synchronize(device_, stream_.get()));
   return FirstDifference(Route{.out = *outputs}, Route{.out = OrDie(Router::Local().Run(call))});

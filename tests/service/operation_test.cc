@@ -28,7 +28,8 @@ class Operation : public testing::Test {
     v1::BalancedRequest request = HeldCall(milliseconds);
     if (in_session) request.mutable_call()->set_session_token(client.token());
     for (uint64_t i = 0; i < calls; ++i) {
-      held_.push_back(std::async([&client, request] { return client.CallAsIs(&Stub::Balanced, request).status(); }));
+      held_.push_back(std::async(
+          [&client, request] { return client.CallAsIs(&Stub::Balanced, request).status(); }));
       server_.AwaitLine("holding");
     }
   }
@@ -39,7 +40,8 @@ class Operation : public testing::Test {
 
   TemporaryFolder folder_;
   const std::string address_ = "unix:" + folder_.path() + "/s";
-  Process server_{{"/proc/self/exe", std::string(kFaultyServerFlag), "--devices=cpu", "--health=0", "--listen=" + address_}};
+  Process server_{{"/proc/self/exe", std::string(kFaultyServerFlag), "--devices=cpu", "--health=0",
+                   "--listen=" + address_}};
   const std::string health_ = server_.AwaitLine("health on ");
   RawClient client_{address_};
   RawClient other_{address_};
@@ -50,7 +52,8 @@ TEST_F(Operation, ASessionsCallsInFlightAreLimitedAndHoldUpNoOther) {
   Hold(client_, proto::kSessionLimits.calls.count, 60'000);
   v1::TopkSoftmaxRequest request = InlineTop1();
   request.mutable_call()->set_session_token(client_.token());
-  EXPECT_THAT(client_.Ids(request), FailsWith(kResourceExhausted, "a session must have at most 64 calls in flight"));
+  EXPECT_THAT(client_.Ids(request),
+              FailsWith(kResourceExhausted, "a session must have at most 64 calls in flight"));
   EXPECT_OK(other_.CallAsIs(&Stub::Balanced, LettingGoCall()));
   ExpectAllAnswered();
   EXPECT_OK(client_.Ids(request));
@@ -58,7 +61,8 @@ TEST_F(Operation, ASessionsCallsInFlightAreLimitedAndHoldUpNoOther) {
 
 TEST_F(Operation, AllCallsInFlightAreLimited) {
   Hold(client_, proto::kServerLimits.calls.count, 60'000, /*in_session=*/false);
-  EXPECT_THAT(other_.Ids(InlineTop1()), FailsWith(kResourceExhausted, "the server must have at most 256 calls in flight"));
+  EXPECT_THAT(other_.Ids(InlineTop1()),
+              FailsWith(kResourceExhausted, "the server must have at most 256 calls in flight"));
   server_.Stop(SIGKILL);
 }
 
@@ -69,7 +73,8 @@ TEST_F(Operation, SigtermAnswersEveryAcceptedCall) {
 }
 
 TEST_F(Operation, AfterAStickyErrorTheServerTurnsUnhealthyAndExitsNonZero) {
-  const auto stub = grpc::health::v1::Health::NewStub(grpc::CreateChannel(health_, grpc::InsecureChannelCredentials()));
+  const auto stub = grpc::health::v1::Health::NewStub(
+      grpc::CreateChannel(health_, grpc::InsecureChannelCredentials()));
   const auto health = [&] {
     grpc::ClientContext context;
     HealthCheckResponse response;
@@ -78,7 +83,8 @@ TEST_F(Operation, AfterAStickyErrorTheServerTurnsUnhealthyAndExitsNonZero) {
   };
   EXPECT_EQ(health(), HealthCheckResponse::SERVING);
   Hold(other_, 1, 1500);  // It keeps the server draining.
-  EXPECT_THAT(client_.CallAsIs(&Stub::Balanced, BreakingCall()), FailsWith(kInternal, "illegal memory access"));
+  EXPECT_THAT(client_.CallAsIs(&Stub::Balanced, BreakingCall()),
+              FailsWith(kInternal, "illegal memory access"));
   EXPECT_TRUE(Eventually([&] { return health() == HealthCheckResponse::NOT_SERVING; }));
   EXPECT_THAT(server_.AwaitLine("cpu:0 has failed: "), testing::HasSubstr("illegal memory access"));
   EXPECT_EQ(server_.Stop(0), W_EXITCODE(1, 0));
@@ -101,7 +107,8 @@ TEST_F(Operation, AClientThatStopsReadingOrWritingDelaysNobody) {
 TEST(Limits, ARequestTenTimesPastEachIsRefusedUnderAMemoryCap) {
   const ServerProcess server("cpu");
   server.CapMemory(proto::kGiB);
-  ForEachOversizeRequest(server.unix_address, [](const std::string& refusal, absl::FunctionRef<absl::Status()> send) {
+  ForEachOversizeRequest(server.unix_address, [](const std::string& refusal,
+                                                 absl::FunctionRef<absl::Status()> send) {
     EXPECT_THAT(send(), testing::AnyOf(IsInvalid(refusal), FailsWith(kResourceExhausted, refusal)));
   });
   EXPECT_OK(RawClient(server.unix_address).Ids(InlineTop1()));
@@ -113,9 +120,12 @@ TEST(Limits, SessionsShareTheServersQuota) {
   server::Quota second("things", {2, 8}, &total);
   std::vector leases = {OrDie(first.Take(8)), OrDie(first.Take())};
   EXPECT_THAT(first.Take(), FailsWith(kResourceExhausted, "a session must have at most 2 things"));
-  EXPECT_THAT(second.Take(3), FailsWith(kResourceExhausted, "the server's things must have at most 10 bytes, got 3 on top of 8"));
+  EXPECT_THAT(second.Take(3),
+              FailsWith(kResourceExhausted,
+                        "the server's things must have at most 10 bytes, got 3 on top of 8"));
   leases.push_back(OrDie(second.Take(2)));
-  EXPECT_THAT(second.Take(), FailsWith(kResourceExhausted, "the server must have at most 3 things"));
+  EXPECT_THAT(second.Take(),
+              FailsWith(kResourceExhausted, "the server must have at most 3 things"));
   leases.clear();
   EXPECT_EQ(total.used().count + total.used().bytes, 0);
 }
@@ -125,7 +135,8 @@ class Deadlines : public testing::Test {
   // Of one that the server cannot finish.
   template <class Request, class Response>
   void ExpectDropped(client::Method<Request, Response> method, const Request& request) {
-    client::Link hasty(OrDie(proto::Address::Parse(server_->addresses()[0])), absl::Milliseconds(300));
+    client::Link hasty(OrDie(proto::Address::Parse(server_->addresses()[0])),
+                       absl::Milliseconds(300));
     EXPECT_THAT(hasty.CallAsIs(method, request), FailsWith(kDeadlineExceeded, ""));
     EXPECT_TRUE(Eventually([&] { return parts_.sessions.totals().calls.used().count == 0; }));
   }
@@ -140,7 +151,8 @@ TEST_F(Deadlines, EndAReleaseThatWaitsForItsBuffer) {
   v1::ReleaseBufferRequest request;
   request.set_session_token(client_.token());
   request.set_buffer_id(OrDie(client_.Register(OrDie(memory::CreateHost(8)).descriptor, 8)));
-  const auto in_use = OrDie(OrDie(parts_.sessions.Find("", client_.token()))->buffers.Find(request.buffer_id()));
+  const auto in_use =
+      OrDie(OrDie(parts_.sessions.Find("", client_.token()))->buffers.Find(request.buffer_id()));
   ExpectDropped(&Stub::ReleaseBuffer, request);
 }
 

@@ -23,7 +23,8 @@ int Soak(const ServerProcess& server, Device device, int calls) {
   clients.reserve(kClients);
   for (int seed = 0; seed < kClients; ++seed) {
     clients.emplace_back([&, seed] {
-      MixedClient client(server.unix_address, server.tcp_address, seed % 8 == 0 ? device : Device::Cpu(), seed);
+      MixedClient client(server.unix_address, server.tcp_address,
+                         seed % 8 == 0 ? device : Device::Cpu(), seed);
       while (left-- > 0) {
         ASSERT_EQ(client.Call(), "");
         ++right;
@@ -32,7 +33,8 @@ int Soak(const ServerProcess& server, Device device, int calls) {
   }
   int killed = 0;
   for (Random random(calls); left > 0 && !testing::Test::HasFailure(); ++killed) {
-    Process victim({"/proc/self/exe", std::string(kDoomedClientFlag), server.unix_address, server.tcp_address});
+    Process victim({"/proc/self/exe", std::string(kDoomedClientFlag), server.unix_address,
+                    server.tcp_address});
     if (random() % 4 != 0) victim.AwaitLine("ready");
     absl::SleepFor(absl::Milliseconds(random() % 200));
     EXPECT_EQ(victim.Stop(SIGKILL), SIGKILL);
@@ -61,8 +63,10 @@ TEST(Soak, NoAnswerIsWrongOrLostAndEverythingIsFreed) {
   // A first round makes the threads, pools and tables that a server keeps.
   const int idle_descriptors = server.OpenDescriptors();
   const auto settle = [&] {
-    EXPECT_TRUE(Eventually([&] { return server.MappedMemfds() == 0 && server.OpenDescriptors() <= idle_descriptors; }))
-        << server.OpenDescriptors() << " descriptors, from " << idle_descriptors;
+    EXPECT_TRUE(Eventually([&] {
+      return server.MappedMemfds() == 0 && server.OpenDescriptors() <= idle_descriptors;
+    })) << server.OpenDescriptors()
+        << " descriptors, from " << idle_descriptors;
   };
   Soak(server, device, 2000);
   settle();
@@ -74,9 +78,11 @@ TEST(Soak, NoAnswerIsWrongOrLostAndEverythingIsFreed) {
   constexpr double kSlack = 16;
   EXPECT_TRUE(Eventually([&] { return server.ResidentMebibytes() < memory + kSlack; }));
   EXPECT_TRUE(Eventually([&] { return used_gpu_mebibytes() < gpu_memory + kSlack; }));
-  absl::PrintF("%d calls, %d clients killed; descriptors %d then %d; MiB %.0f then %.0f, on the GPU %.0f then %.0f\n",
-               calls, killed, idle_descriptors, server.OpenDescriptors(), memory, server.ResidentMebibytes(), gpu_memory,
-               used_gpu_mebibytes());
+  absl::PrintF(
+      "%d calls, %d clients killed; descriptors %d then %d; MiB %.0f then %.0f, on the GPU %.0f "
+      "then %.0f\n",
+      calls, killed, idle_descriptors, server.OpenDescriptors(), memory, server.ResidentMebibytes(),
+      gpu_memory, used_gpu_mebibytes());
 }
 
 }  // namespace

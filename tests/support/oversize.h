@@ -7,9 +7,11 @@
 
 namespace moeroute::test {
 
-// For each of a server's limits: what its refusal must say, and how to send a request ten times past it.
+// For each of a server's limits: what its refusal must say, and how to send a request ten times
+// past it.
 void ForEachOversizeRequest(
     const std::string& unix_address,
-    absl::FunctionRef<void(const std::string& refusal, absl::FunctionRef<absl::Status()> send)> visit);
+    absl::FunctionRef<void(const std::string& refusal, absl::FunctionRef<absl::Status()> send)>
+        visit);
 
 }  // namespace moeroute::test

@@ -59,7 +59,8 @@ class ServerProcess : private TemporaryFolder, public Process {
  public:
   // With `socket`, it listens there rather than in a new folder.
   explicit ServerProcess(const std::string& devices, const std::string& socket = "",
-                         std::vector<std::string> settings = {}, std::vector<std::string> flags = {});
+                         std::vector<std::string> settings = {},
+                         std::vector<std::string> flags = {});
 
   const std::string unix_address;
   const std::string tcp_address;

@@ -77,7 +77,9 @@ def _vllm(tmp_path_factory):
     os.environ.update(MOEROUTE_VLLM="local", GLOO_SOCKET_IFNAME="lo", VLLM_HOST_IP="127.0.0.1")
     with set_current_vllm_config(VllmConfig(device_config=DeviceConfig(DEVICE))):
         load_general_plugins()
-        init_distributed_environment(1, 0, f"file://{tmp_path_factory.mktemp('vllm')}/store", 0, "gloo")
+        init_distributed_environment(
+            1, 0, f"file://{tmp_path_factory.mktemp('vllm')}/store", 0, "gloo"
+        )
         initialize_model_parallel(1, 1)
     init_workspace_manager(torch.device(DEVICE))
 
@@ -92,5 +94,9 @@ def model(monkeypatch):
         vllm_plugin.register()
         return Model(config)
 
-    with set_current_vllm_config(config), torch.device(DEVICE), torch.compiler.set_stance("force_eager"):
+    with (
+        set_current_vllm_config(config),
+        torch.device(DEVICE),
+        torch.compiler.set_stance("force_eager"),
+    ):
         yield in_mode

@@ -64,7 +64,9 @@ def lane_server(tmp_path, monkeypatch):
 @pytest.mark.parametrize("kind", KINDS)
 def test_moeroute_is_called_and_chooses_vllms_experts(model, kind, monkeypatch):
     calls, route = [], moeroute.Router.route
-    monkeypatch.setattr(moeroute.Router, "route", lambda *given, **named: calls.append(1) or route(*given, **named))
+    monkeypatch.setattr(
+        moeroute.Router, "route", lambda *given, **named: calls.append(1) or route(*given, **named)
+    )
     local = model("local")
     layer = build(local, KINDS[kind])
     expect_vllms_answer(local, layer, KINDS[kind], torch.randn(37, 64))
@@ -73,9 +75,15 @@ def test_moeroute_is_called_and_chooses_vllms_experts(model, kind, monkeypatch):
 
 
 def test_a_hash_layer(model):
-    local, table, tokens = model("local"), torch.rand(10, 64).argsort()[:, :4].int(), torch.tensor([7, 0, 9])
+    local, table, tokens = (
+        model("local"),
+        torch.rand(10, 64).argsort()[:, :4].int(),
+        torch.tensor([7, 0, 9]),
+    )
     layer = local.layer(scoring_func="sqrtsoftplus", hash_indices_table=table)
-    assert torch.equal(local.run(layer, torch.randn(3, 64), input_ids=tokens)[1], table[tokens].sort().values)
+    assert torch.equal(
+        local.run(layer, torch.randn(3, 64), input_ids=tokens)[1], table[tokens].sort().values
+    )
 
 
 @pytest.mark.usefixtures("lane_server")
@@ -119,7 +127,11 @@ def test_shadow_mode_uses_vllms_answer_and_counts_ours(model):
     ties = int((moeroute.local().route(config, logits).ids.sort().values != theirs).any(-1).sum())
     assert torch.equal(ids, theirs)
     assert GPU or ties > 0
-    assert vllm_plugin.report()[layer.layer_name] == {"equal": 30 - ties, "tied": ties, "different": 0}
+    assert vllm_plugin.report()[layer.layer_name] == {
+        "equal": 30 - ties,
+        "tied": ties,
+        "different": 0,
+    }
 
 
 def test_shadow_mode_tells_a_wrong_answer_from_a_tie():
@@ -129,14 +141,18 @@ def test_shadow_mode_tells_a_wrong_answer_from_a_tie():
     logits = torch.tensor([[1.0, 1.0, 0.0]]).expand(4, 3)
     ours = moeroute.local().route(config, logits)
     weights = ours.weights * torch.tensor([[1], [2], [1], [1]])
-    assert classify(config, logits, None, ours, weights, torch.tensor([[0], [0], [1], [2]])).tolist() == [1, 1, 2]
+    assert classify(
+        config, logits, None, ours, weights, torch.tensor([[0], [0], [1], [2]])
+    ).tolist() == [1, 1, 2]
 
 
 def test_a_layer_that_it_cannot_serve_is_reported(model):
     local = model("local")
 
     def first_experts(hidden_states, gating_output, topk, renormalize):
-        return gating_output[:, :topk].contiguous(), torch.arange(topk).repeat(len(gating_output), 1).int()
+        return gating_output[:, :topk].contiguous(), torch.arange(topk).repeat(
+            len(gating_output), 1
+        ).int()
 
     custom, monolithic = local.layer(custom_routing_function=first_experts), local.layer(plain=True)
     monolithic.routed_experts.quant_method.is_monolithic = True
@@ -165,14 +181,18 @@ def test_forced_balanced_routing(model, monkeypatch, name):
 
 
 def test_afd_plugins_own_strategy_is_left_alone(model, monkeypatch):
-    monkeypatch.setattr(simulator.RoutingSimulator, "_routing_strategies", {"afd_balanced": "theirs"})
+    monkeypatch.setattr(
+        simulator.RoutingSimulator, "_routing_strategies", {"afd_balanced": "theirs"}
+    )
     monkeypatch.setenv("VLLM_MOE_ROUTING_SIMULATION_STRATEGY", "afd_balanced")
     model("local")
     assert simulator.RoutingSimulator._routing_strategies["afd_balanced"] == "theirs"
 
 
 def test_a_bad_setting_is_named(model):
-    with pytest.raises(ValueError, match=r"MOEROUTE_VLLM must be one of \(local, lane, shadow\), got 'on'"):
+    with pytest.raises(
+        ValueError, match=r"MOEROUTE_VLLM must be one of \(local, lane, shadow\), got 'on'"
+    ):
         model("on")
 
 
@@ -183,4 +203,7 @@ from vllm.model_executor.custom_op import op_registry_oot
 vllm.plugins.load_general_plugins()
 sys.exit("moeroute.vllm_plugin" not in sys.modules or "MoERunner" in op_registry_oot)
 """
-    assert subprocess.call([sys.executable, "-c", program], env={**os.environ, "MOEROUTE_VLLM": ""}) == 0
+    assert (
+        subprocess.call([sys.executable, "-c", program], env={**os.environ, "MOEROUTE_VLLM": ""})
+        == 0
+    )

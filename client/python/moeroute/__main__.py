@@ -74,12 +74,19 @@ def _parser() -> argparse.ArgumentParser:
 
     top = commands.add_parser("top", help="watch a server's expert load and clients")
     top.set_defaults(
-        run=lambda given: _top.run(given.server, _tls(given), given.interval, given.once, given.export, given.experts)
+        run=lambda given: _top.run(
+            given.server, _tls(given), given.interval, given.once, given.export, given.experts
+        )
     )
     _add_server(top, "the default socket")
     top.add_argument("--interval", type=float, default=1.0, metavar="SECONDS")
     top.add_argument("--once", action="store_true", help="print the totals, and exit")
-    top.add_argument("--export", type=Path, metavar="NPY", help="write the total load as [layers, experts], and exit")
+    top.add_argument(
+        "--export",
+        type=Path,
+        metavar="NPY",
+        help="write the total load as [layers, experts], and exit",
+    )
     top.add_argument("--experts", type=int, help="only layers with this many experts")
 
     doctor = commands.add_parser("doctor", help="say what this node can do")

@@ -14,13 +14,22 @@ def _examine_own_server() -> _Findings:
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # A socket's path must be short.
         address = f"unix:{folder}/server.sock"
         command = [str(SERVER), f"--listen={address}"]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as server:
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        ) as server:
             try:
                 line = "it printed nothing"
                 for line in server.stdout or ():
                     if "listening on" in line:
                         return _native.examine(address)
-                return [("server", "failed", line.strip(), "Start one with --devices=cpu, and name it in --server.")]
+                return [
+                    (
+                        "server",
+                        "failed",
+                        line.strip(),
+                        "Start one with --devices=cpu, and name it in --server.",
+                    )
+                ]
             finally:
                 server.terminate()
 

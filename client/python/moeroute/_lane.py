@@ -162,5 +162,15 @@ def open_lane(
     gpu = int(named[1]) if named and named[1] else -1
     natives = [_native_of(plan) for plan in plans]
     return Lane(
-        _native.open_lane(router, natives, _as_int("max_tokens", max_tokens), gpu, timeout_ms, on_timeout == "local", _as_int("sources", sources), bool(pinned)), gpu
+        _native.open_lane(
+            router,
+            natives,
+            _as_int("max_tokens", max_tokens),
+            gpu,
+            timeout_ms,
+            on_timeout == "local",
+            _as_int("sources", sources),
+            bool(pinned),
+        ),
+        gpu,
     )

@@ -35,11 +35,37 @@ def local() -> Router: ...
 def connect(address: str, timeout: float, device_uuid: str, tls: list[str], /) -> Router: ...
 def prepare(name: str, values: dict[str, Any], empty: _Empty, /) -> None: ...
 def open_lane(
-    router: Router, plans: list[Plan], max_tokens: int, gpu: int, timeout_ms: float, local: bool, sources: int, pinned: bool, /
+    router: Router,
+    plans: list[Plan],
+    max_tokens: int,
+    gpu: int,
+    timeout_ms: float,
+    local: bool,
+    sources: int,
+    pinned: bool,
+    /,
 ) -> Lane: ...
 def join(router: Router, ticket: str, /) -> Source: ...
-def serve(listen: list[str], devices: list[str], resident: bool, allow_uids: list[int], tls: list[str], insecure: bool, metrics: str, expert_metrics: bool, /) -> tuple[Server, list[str], str]: ...
+def serve(
+    listen: list[str],
+    devices: list[str],
+    resident: bool,
+    allow_uids: list[int],
+    tls: list[str],
+    insecure: bool,
+    metrics: str,
+    expert_metrics: bool,
+    /,
+) -> tuple[Server, list[str], str]: ...
 def activity(address: str, tls: list[str], /) -> str: ...
 def examine(address: str | None) -> list[tuple[str, str, str, str]]: ...
-def implement_torch_op(library: str, name: str, operation: str, arguments: list[tuple[str, str]], derived: list[tuple[str, int, int]], results: list[str], /) -> None: ...
+def implement_torch_op(
+    library: str,
+    name: str,
+    operation: str,
+    arguments: list[tuple[str, str]],
+    derived: list[tuple[str, int, int]],
+    results: list[str],
+    /,
+) -> None: ...
 def read_config(path: bytes, layer: int | None) -> dict[str, Any]: ...

@@ -9,4 +9,4 @@ SERVER = Path(__file__).with_name("moeroute-server")
 
 
 def exec_server(flags: list[str] | None = None) -> NoReturn:
-    os.execv(SERVER, [SERVER, *(sys.argv[1:] if flags is None else flags)])
+    os.execv(SERVER, [str(SERVER), *(sys.argv[1:] if flags is None else flags)])

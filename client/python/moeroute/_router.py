@@ -322,7 +322,9 @@ class Router:
         A step that the server does not answer in time is computed here or, if `on_timeout` is
         "invalid", gets ids -1. With `sources` it is a merged lane, and `max_tokens` is each one's.
         """
-        return open_lane(self._native, plans, max_tokens, device, timeout_ms, on_timeout, sources, pinned)
+        return open_lane(
+            self._native, plans, max_tokens, device, timeout_ms, on_timeout, sources, pinned
+        )
 
     def join(self, ticket: str) -> Source:
         """Becomes the source of a merged lane that `ticket` is for."""
@@ -332,7 +334,11 @@ class Router:
 
 
 def connect(
-    address: str | None = None, *, timeout: float = 30.0, device_uuid: str | None = None, tls: Tls | None = None
+    address: str | None = None,
+    *,
+    timeout: float = 30.0,
+    device_uuid: str | None = None,
+    tls: Tls | None = None,
 ) -> Router:
     """A router that calls the server at "unix:PATH" or "HOST:PORT", or else at the default socket.
 

@@ -52,7 +52,9 @@ def serve(
     `devices` are "cuda:N", a GPU's UUID, "cpu" or "cpu:N"; by default every GPU, else the CPU.
     The other options are the flags of `moeroute serve`; see docs/operation.md.
     """
-    if not isinstance(allow_uids, Sequence) or not all(isinstance(uid, int) and 0 <= uid < 2**32 for uid in allow_uids):
+    if not isinstance(allow_uids, Sequence) or not all(
+        isinstance(uid, int) and 0 <= uid < 2**32 for uid in allow_uids
+    ):
         raise ValueError(f"allow_uids must be a sequence of uids, got {allow_uids!r}")
     return Server(
         *_native.serve(

@@ -36,7 +36,9 @@ class Activity:
                 if experts in (None, len(each["load"]))
             },
             {
-                (int(each["id"]), int(each["pid"])): np.array([each[name] for name in _SESSION_COUNTS], np.int64)
+                (int(each["id"]), int(each["pid"])): np.array(
+                    [each[name] for name in _SESSION_COUNTS], np.int64
+                )
                 for each in message["sessions"]
             },
             np.array([message["aligned_routes"], message["aligned_slots"]], np.int64),
@@ -77,7 +79,9 @@ def _slowest(activity: Activity) -> str:
         return "none has been timed"
     name = max(means, key=means.__getitem__)
     calls, _, _, fallbacks = clients[name]
-    return f"{name}, {means[name]:.1f} us a call in the server, {calls} calls, {fallbacks} fallbacks"
+    return (
+        f"{name}, {means[name]:.1f} us a call in the server, {calls} calls, {fallbacks} fallbacks"
+    )
 
 
 def render(activity: Activity, title: str, width: int, height: int, colour: bool) -> list[str]:
@@ -93,7 +97,9 @@ def render(activity: Activity, title: str, width: int, height: int, colour: bool
     shown = sorted(layers, key=lambda key: -_imbalance(layers[key]))[: max(height - 5, 1)]
     for key in sorted(shown):
         heat = _heat(layers[key], max(width - 16, 1), colour)
-        lines.append(f"{key[0] if key[0] >= 0 else 'none':>5} {_imbalance(layers[key]):8.2f}x {heat}")
+        lines.append(
+            f"{key[0] if key[0] >= 0 else 'none':>5} {_imbalance(layers[key]):8.2f}x {heat}"
+        )
     if len(shown) < len(layers):
         lines.append(f"and {len(layers) - len(shown)} layers that are better balanced")
     return lines if layers else [*lines, "no routes"]
@@ -114,7 +120,14 @@ def _export(activity: Activity, path: Path) -> None:
     print(f"wrote the load of {len(table)} layers of {sizes[0]} experts")
 
 
-def run(address: str | None, tls: Tls | None, interval: float, once: bool, export: Path | None, experts: int | None) -> None:
+def run(
+    address: str | None,
+    tls: Tls | None,
+    interval: float,
+    once: bool,
+    export: Path | None,
+    experts: int | None,
+) -> None:
     if not 0.1 <= interval <= 3600:
         raise ValueError(f"--interval must be between 0.1 and 3600, got {interval}")
     shown = last = Activity.read(address, tls, experts)

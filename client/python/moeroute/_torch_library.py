@@ -21,7 +21,7 @@ def define(
     fields: Mapping[str, str] | None = None,
     derived: Sequence[tuple[str, int, int]] = (),
 ) -> Any:
-    """`arguments` are as in a schema, and each is the field of its name unless `fields` says another.
+    """`arguments` are as in a schema, and each is the field of its name unless in `fields`.
 
     `fake` takes those that it needs by name. `derived` is as in client/python/torch_ops.h.
     """
@@ -36,7 +36,10 @@ def define(
         importlib.import_module("torch._C").__file__ or "",
         name,
         operation,
-        [((fields or {}).get(each.name, each.name), kind) for each, kind in zip(schema, types, strict=True)],
+        [
+            ((fields or {}).get(each.name, each.name), kind)
+            for each, kind in zip(schema, types, strict=True)
+        ],
         list(derived),
         [f"out.{result}" for result in results],
     )

@@ -1,4 +1,4 @@
-"""vLLM's own kernels behind a Router. A call is checked, and its outputs made, as a native one's."""
+"""vLLM's own kernels behind a Router. Calls are checked, and outputs made, as native ones are."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -33,13 +33,14 @@ class _Kernel:
         self._names = {argument.name for argument in self._op._schema.arguments}
 
     def optional(self, call: Call, **defaults: object) -> dict[str, Any]:
-        """Those of these arguments that it takes. The others must not differ from their defaults."""
+        """Those of these arguments that it takes. The others must have their defaults."""
         taken = {}
         for name, default in defaults.items():
             value = call.inputs.get(name, call.values.get(name))
             if name in self._names:
-                is_mask = isinstance(value, torch.Tensor)
-                taken[name] = value.contiguous().bool() if is_mask else default if value is None else value
+                if isinstance(value, torch.Tensor):  # A mask.
+                    value = value.contiguous().bool()
+                taken[name] = default if value is None else value
             elif name in call.inputs:
                 _refuse(name, "None", "a tensor")
             else:

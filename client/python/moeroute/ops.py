@@ -48,10 +48,14 @@ def _flat(gating_output: Tensor, topk: int, **_: Any) -> _Tensors:
 
 def _alignment(topk_ids: Tensor, num_experts: int, block_size: int, **_: Any) -> _Tensors:
     slots = topk_ids.numel() + torch.sym_min(topk_ids.numel(), num_experts) * (block_size - 1)
-    return tuple(_ints(topk_ids, size) for size in (slots, (slots + block_size - 1) // block_size, 1))
+    return tuple(
+        _ints(topk_ids, size) for size in (slots, (slots + block_size - 1) // block_size, 1)
+    )
 
 
-def _appended(topk_weights: Tensor, topk_ids: Tensor, num_shared_experts: int, **_: Any) -> _Tensors:
+def _appended(
+    topk_weights: Tensor, topk_ids: Tensor, num_shared_experts: int, **_: Any
+) -> _Tensors:
     shape = (topk_ids.shape[0], topk_ids.shape[1] + num_shared_experts)
     return topk_weights.new_empty(shape), topk_ids.new_empty(shape)
 
@@ -62,7 +66,9 @@ def _layout(topk_ids: Tensor, num_experts: int, ep_size: int, **_: Any) -> _Tens
     return (*(_ints(topk_ids, size) for size in sizes), in_rank)
 
 
-def _plan(topk_ids: Tensor, topk_weights: Tensor, ffn_size: int, expert_per_rank: int, **_: Any) -> _Tensors:
+def _plan(
+    topk_ids: Tensor, topk_weights: Tensor, ffn_size: int, expert_per_rank: int, **_: Any
+) -> _Tensors:
     sizes = (ffn_size * expert_per_rank, ffn_size, ffn_size, topk_ids.numel())
     return (*(_ints(topk_ids, size) for size in sizes), topk_weights.new_empty(topk_ids.numel()))
 
@@ -116,13 +122,17 @@ map_experts = _define(
     f"Tensor topk_ids, Tensor logical_to_physical_map, Tensor logical_replica_count, {_MASKS}, *, "
     "int num_physical_experts",
     MappedExperts._fields,
-    lambda topk_ids, num_physical_experts, **_: (topk_ids.new_empty(topk_ids.shape), _ints(topk_ids, num_physical_experts)),
+    lambda topk_ids, num_physical_experts, **_: (
+        topk_ids.new_empty(topk_ids.shape),
+        _ints(topk_ids, num_physical_experts),
+    ),
 )
 append_shared_experts = _define(
     "append_shared_experts",
     "AppendSharedExperts",
-    f"Tensor topk_weights, Tensor topk_ids, {_MASKS}, *, int num_experts, int num_shared_experts=1, "
-    "float shared_weight=1.0, bool shared_per_rank=False, int ep_size=0, int ep_rank=0",
+    f"Tensor topk_weights, Tensor topk_ids, {_MASKS}, *, int num_experts, "
+    "int num_shared_experts=1, float shared_weight=1.0, bool shared_per_rank=False, "
+    "int ep_size=0, int ep_rank=0",
     Topk._fields,
     _appended,
 )

@@ -1,6 +1,6 @@
 """Four of vLLM's low-level calls, with its arguments, on moeroute's kernels.
 
-    from moeroute import vllm_ops as ops  # In place of: from vllm import _custom_ops as ops
+from moeroute import vllm_ops as ops  # In place of: from vllm import _custom_ops as ops
 """
 
 from ._torch_library import define as _define
@@ -42,5 +42,7 @@ moe_align_block_size = _define(
     "Tensor(b!) experts_ids, Tensor(c!) num_tokens_post_pad, Tensor? expert_map=None",
     (),
     lambda **_: None,
-    fields={name: f"out.{name}" for name in ("sorted_token_ids", "experts_ids", "num_tokens_post_pad")},
+    fields={
+        name: f"out.{name}" for name in ("sorted_token_ids", "experts_ids", "num_tokens_post_pad")
+    },
 )

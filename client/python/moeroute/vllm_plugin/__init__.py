@@ -17,7 +17,10 @@ def register() -> None:
         from . import _runner
 
         _runner.register(mode)
-    if os.environ.get("VLLM_MOE_ROUTING_SIMULATION_STRATEGY") in ("moeroute_balanced", "afd_balanced"):
+    if os.environ.get("VLLM_MOE_ROUTING_SIMULATION_STRATEGY") in (
+        "moeroute_balanced",
+        "afd_balanced",
+    ):
         from . import _balanced
 
         _balanced.register()

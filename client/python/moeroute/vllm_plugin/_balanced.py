@@ -19,7 +19,11 @@ class BalancedStrategy(RoutingStrategy):
         self._buffers: dict[tuple[object, ...], list[tuple[Tensor, Tensor]]] = {}
 
     def route_tokens(
-        self, hidden_states: Tensor, router_logits: Tensor, top_k: int, indices_type: torch.dtype | None = None
+        self,
+        hidden_states: Tensor,
+        router_logits: Tensor,
+        top_k: int,
+        indices_type: torch.dtype | None = None,
     ) -> tuple[Tensor, Tensor]:
         tokens, experts = hidden_states.shape[0], router_logits.shape[-1]
         group, dtype = get_ep_group(), indices_type or torch.int32
@@ -46,5 +50,7 @@ class BalancedStrategy(RoutingStrategy):
 
 def register() -> None:
     strategy = BalancedStrategy()
-    for name in {"moeroute_balanced", "afd_balanced"}.difference(RoutingSimulator.get_available_strategies()):
+    for name in {"moeroute_balanced", "afd_balanced"}.difference(
+        RoutingSimulator.get_available_strategies()
+    ):
         RoutingSimulator.register_strategy(name, strategy)

@@ -21,7 +21,13 @@ class Lanes:
         self.max_tokens = _settings.number("MOEROUTE_VLLM_LANE_TOKENS", int, 128)
         router = connect(os.environ.get("MOEROUTE_VLLM_SERVER"))
         self._plans = {
-            layer: router.plan(layer.config(), layer.bias(), dtype=logits.dtype, layer=layer.number, **layer.tables())
+            layer: router.plan(
+                layer.config(),
+                layer.bias(),
+                dtype=logits.dtype,
+                layer=layer.number,
+                **layer.tables(),
+            )
             for layer in layers
         }
         self._uploaded = self._constants()
@@ -38,7 +44,9 @@ class Lanes:
 
     def _constants(self) -> Tensor:
         """The bits of all of them."""
-        tensors = [each for layer in self._plans for each in (layer.bias(), *layer.tables().values())]
+        tensors = [
+            each for layer in self._plans for each in (layer.bias(), *layer.tables().values())
+        ]
         parts = [each.flatten().view(torch.uint8) for each in tensors if isinstance(each, Tensor)]
         return torch.cat(parts) if parts else torch.empty(0)
 
@@ -53,7 +61,9 @@ class Lanes:
             plan.update(bias=layer.bias(), **layer.tables())
         self._uploaded = constants
 
-    def route(self, layer: Layer, micro_batch: int, logits: Tensor, inputs: Inputs) -> Routes | None:
+    def route(
+        self, layer: Layer, micro_batch: int, logits: Tensor, inputs: Inputs
+    ) -> Routes | None:
         """None for a batch that is too large."""
         if layer is next(iter(self._plans)) and can_wait(logits):
             self.refresh()
@@ -63,7 +73,9 @@ class Lanes:
 
     def counts(self) -> dict[str, int]:
         stats = [lane.stats() for lane in self._lanes]
-        return {name: sum(getattr(each, name) for each in stats) for name in ("served", "fallbacks")}
+        return {
+            name: sum(getattr(each, name) for each in stats) for name in ("served", "fallbacks")
+        }
 
 
 def refresh_all() -> None:

@@ -58,14 +58,20 @@ class Service:
         """The first layer to run opens them for all the others. The weights have loaded by then."""
         key = (logits.device, logits.dtype)
         if key not in self.lanes:
-            others = [each for each in _SERVICES.values() if each is not self and key not in each.lanes]
-            layers = {each: each.layer for each in (self, *others) if each.layer and not each.not_served}
+            others = [
+                each for each in _SERVICES.values() if each is not self and key not in each.lanes
+            ]
+            layers = {
+                each: each.layer for each in (self, *others) if each.layer and not each.not_served
+            }
             lanes = Lanes(list(layers.values()), logits, self.micro_batches)
             for each in layers:
                 each.lanes[key] = lanes
         return self.lanes[key]
 
-    def compare(self, layer: Layer, logits: Tensor, ours: Routes, theirs: tuple[Tensor, Tensor]) -> None:
+    def compare(
+        self, layer: Layer, logits: Tensor, ours: Routes, theirs: tuple[Tensor, Tensor]
+    ) -> None:
         if self.counts is None:
             with torch.inference_mode(False):
                 self.counts = logits.new_zeros(len(_shadow.KINDS), dtype=torch.int64)
@@ -89,11 +95,18 @@ class _Served:
     moeroute: Service
 
     def _compute_routing(
-        self, hidden_states: Tensor, router_logits: Tensor, indices_type: torch.dtype | None, *, input_ids: Tensor | None = None
+        self,
+        hidden_states: Tensor,
+        router_logits: Tensor,
+        indices_type: torch.dtype | None,
+        *,
+        input_ids: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         def stock() -> tuple[Tensor, Tensor]:
             parent: Any = super(_Served, self)
-            weights, ids = parent._compute_routing(hidden_states, router_logits, indices_type, input_ids=input_ids)
+            weights, ids = parent._compute_routing(
+                hidden_states, router_logits, indices_type, input_ids=input_ids
+            )
             return weights, ids
 
         service, layer = self.moeroute, self.moeroute.layer
@@ -122,12 +135,16 @@ class MoerouteRunner(MoERunner):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         micro_batches = max(get_current_vllm_config().parallel_config.num_ubatches, 1)
-        self.moeroute = _SERVICES[self.layer_name] = Service(self.layer_name, self.mode, micro_batches)
+        self.moeroute = _SERVICES[self.layer_name] = Service(
+            self.layer_name, self.mode, micro_batches
+        )
         if served := _SERVED.get(type(self.router)):
             router: Any = object.__new__(served)
             vars(router).update(vars(self.router), moeroute=self.moeroute)
             number = re.search(r"\.(\d{1,3})\.", self.layer_name)
-            self.moeroute.layer = Layer(router, self.moe_config.num_logical_experts, int(number[1]) if number else None)
+            self.moeroute.layer = Layer(
+                router, self.moe_config.num_logical_experts, int(number[1]) if number else None
+            )
             self.router = router
         else:
             self.moeroute.give_up(f"its router is a {type(self.router).__name__}")

@@ -16,14 +16,21 @@ _SCORES: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def classify(
-    config: RouterConfig, logits: Tensor, bias: Tensor | None, ours: Routes, weights: Tensor, ids: Tensor
+    config: RouterConfig,
+    logits: Tensor,
+    bias: Tensor | None,
+    ours: Routes,
+    weights: Tensor,
+    ids: Tensor,
 ) -> Tensor:
     """How many tokens are of each kind. `weights` and `ids` are vLLM's."""
     rounding = max(4 * torch.finfo(logits.dtype).eps, 1e-5)
     ids, order = ids.long().sort(-1)
     our_ids, our_order = ours.ids.long().sort(-1)
     same_ids = (ids == our_ids).all(-1)
-    close = torch.isclose(weights.float().gather(-1, order), ours.weights.gather(-1, our_order), rounding, 1e-6)
+    close = torch.isclose(
+        weights.float().gather(-1, order), ours.weights.gather(-1, our_order), rounding, 1e-6
+    )
     equal = same_ids & (close | (ids < 0)).all(-1)
 
     # It is a tie if raising the keys of vLLM's experts by a rounding error makes them ours too.
@@ -32,13 +39,17 @@ def classify(
     chosen = ids.clamp(0, config.num_experts - 1)
     keys = keys.scatter_add(-1, chosen, rounding * keys.gather(-1, chosen).abs())
     if config.num_expert_group > 1:
-        raised = local().grouped_topk(
-            keys,
-            num_expert_group=config.num_expert_group,
-            topk_group=config.topk_group,
-            topk=config.topk,
-            group_score="max" if bias is None else "top2_sum",
-        ).ids
+        raised = (
+            local()
+            .grouped_topk(
+                keys,
+                num_expert_group=config.num_expert_group,
+                topk_group=config.topk_group,
+                topk=config.topk,
+                group_score="max" if bias is None else "top2_sum",
+            )
+            .ids
+        )
     else:
         raised = keys.topk(config.topk).indices
     tied = ~same_ids & (raised.sort(-1).values == ids).all(-1)
