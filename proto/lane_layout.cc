@@ -43,9 +43,8 @@ absl::StatusOr<LaneLayout> LaneLayout::Create(Plans plans, int64_t max_tokens, i
   layout.ring_shape_ = {first_logits.dtype, static_cast<int32_t>(first_logits.columns()),
                         static_cast<int32_t>(max_tokens)};
   // Measuring reads no tensor, so any addresses do that lie far enough apart.
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  layout.Place(reinterpret_cast<char*>(uintptr_t{1} << 40),
-               reinterpret_cast<char*>(uintptr_t{2} << 40), {});
+  layout.Place(std::bit_cast<char*>(uintptr_t{1} << 40), std::bit_cast<char*>(uintptr_t{2} << 40),
+               {});
   for (uint32_t plan = 0; plan < layout.plans_.size(); ++plan) {
     ASSIGN_OR_RETURN(const Frame largest,
                      layout.MakeFrame({plan, static_cast<uint32_t>(layout.max_tokens_), true,

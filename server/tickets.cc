@@ -5,11 +5,11 @@
 
 namespace moeroute::server {
 
-absl::StatusOr<std::shared_ptr<void>> Tickets::Offer(const std::string& ticket,
-                                                     std::shared_ptr<memory::Descriptor> ring) {
+absl::StatusOr<std::shared_ptr<void>> Tickets::Offer(
+    const std::string& ticket, const std::shared_ptr<memory::Descriptor>& ring) {
   RETURN_IF_ERROR(proto::CheckTicket(ticket));
   const std::lock_guard lock(mutex_);
-  if (!rings_.emplace(ticket, std::move(ring)).second)
+  if (!rings_.emplace(ticket, ring).second)
     return Invalid("ticket must be new, got one that an open lane has");
   return std::shared_ptr<void>(nullptr, [this, ticket](void*) {
     const std::lock_guard erasing(mutex_);

@@ -16,7 +16,7 @@ class Tickets {
  public:
   // For as long as the result is held. Must outlive that.
   absl::StatusOr<std::shared_ptr<void>> Offer(const std::string& ticket,
-                                              std::shared_ptr<memory::Descriptor> ring);
+                                              const std::shared_ptr<memory::Descriptor>& ring);
   // Null if there is none.
   std::shared_ptr<memory::Descriptor> Find(const std::string& ticket);
 

@@ -52,7 +52,7 @@ absl::Status Lanes::Open(Session& session, const v1::OpenLaneRequest& request) {
       ASSIGN_OR_RETURN(auto descriptor, session.descriptors.Remove(source.descriptor_id()));
       ASSIGN_OR_RETURN(details.rings.emplace_back(), memory::ImportHost(*descriptor, ring_bytes));
       ASSIGN_OR_RETURN(details.offers.emplace_back(),
-                       sessions_.tickets().Offer(source.ticket(), std::move(descriptor)));
+                       sessions_.tickets().Offer(source.ticket(), descriptor));
     }
     LanePoller& poller = PollerFor(details.executor);
     ASSIGN_OR_RETURN(auto lane, ServedLane::Open(std::move(details)));
