@@ -47,6 +47,8 @@ class Model:
 
     def layer(self, *, plain=DEVICE == "cpu", **options):
         factory = getattr(layers, "FusedMoEFactory", None) or layers.FusedMoE
+        if hasattr(layers, "RoutedScaleMode") and options.pop("apply_routed_scale_to_output", None):
+            options["routed_scale_mode"] = layers.RoutedScaleMode.OUTPUT
         layer = factory(
             **{"num_experts": 64, "top_k": 4, **options},
             hidden_size=128,
