@@ -20,6 +20,8 @@ using Samples = std::vector<double>;
 
 constexpr int kSamples = 1000;
 constexpr int kStepsASample = 10;
+constexpr int kSamplesABatch = 50;
+constexpr absl::Duration kLongestTiming = absl::Seconds(2);
 constexpr Device kGpu = Device::Cuda(0);
 
 struct Placement {
@@ -46,13 +48,11 @@ class Client {
         router_(OrDie(Router::Connect(address))),
         local_(OrDie(Router::Local().MakePlan(Prototype()))),
         plan_(OrDie(router_.MakePlan(Prototype()))),
-        lane_(OrDie(Lane::Open(router_, {plan_},
-                               {.max_tokens = 128,
-                                .device = device_,
-                                .timeout = absl::Seconds(1),
-                                .pinned = placement.pinned}))) {}
+        lane_(
+            OrDie(Lane::Open(router_, {plan_},
+                             {.max_tokens = 128, .device = device_, .pinned = placement.pinned}))) {
+  }
   Client(const Client&) = delete;
-  ~Client() { CHECK_EQ(lane_.stats().fallbacks, 0U); }
 
   void Prepare(int64_t tokens, Way way) {
     Stream stream = stream_.get();
@@ -75,13 +75,19 @@ class Client {
   }
 
   // Microseconds a step. On a GPU each sample is the mean of one graph's steps.
-  Samples Time() {
-    Samples samples(graph_ ? 0 : size_t{kStepsASample} * kSamples);
-    if (graph_) samples = TimeReplays(*graph_, stream_.get(), kStepsASample, kSamples);
-    for (size_t i = 0; !graph_ && i < samples.size(); ++i) {
-      const absl::Time start = absl::Now();
-      step_();
-      samples[i] = absl::ToDoubleMicroseconds(absl::Now() - start);
+  Samples Time(int batches = kSamples / kSamplesABatch) {
+    Samples samples;
+    const absl::Time end = absl::Now() + kLongestTiming;
+    for (int batch = 0; batch < batches && absl::Now() < end; ++batch) {
+      if (graph_) {
+        std::ranges::copy(TimeReplays(*graph_, stream_.get(), kStepsASample, kSamplesABatch),
+                          std::back_inserter(samples));
+      }
+      for (int i = 0; !graph_ && i < kStepsASample * kSamplesABatch; ++i) {
+        const absl::Time start = absl::Now();
+        step_();
+        samples.push_back(absl::ToDoubleMicroseconds(absl::Now() - start));
+      }
     }
     return samples;
   }
@@ -129,6 +135,8 @@ void TimeOneLane(Report& report, const Placement& placement, const std::string& 
   const bool on_gpu = placement.client.is_cuda();
   std::vector<std::string> columns = {"p50", "p99", "p99.9"};
   if (on_gpu) columns.insert(columns.end(), {"busy p50", "busy p99", "busy p99.9"});
+  columns.emplace_back("fallbacks");
+  uint64_t fallbacks = 0;
   report.Table(
       absl::StrCat("Lane: ", placement.title, ", served on ", client.lane().stats().server_device),
       "Microseconds a step", columns);
@@ -143,13 +151,16 @@ void TimeOneLane(Report& report, const Placement& placement, const std::string& 
         std::ranges::copy(Quantiles(client.Time()), std::back_inserter(row));
       }
       client.Check();
+      const uint64_t total = client.lane().stats().fallbacks;
+      row.push_back(static_cast<double>(total - std::exchange(fallbacks, total)));
       report.Row(absl::StrCat(tokens, " tokens, ", name), row);
     }
   }
 }
 
-// Each has a thread and a stream.
-Samples TimeLanesAtOnce(const Placement& placement, const std::string& address, int count) {
+// Each has a thread and a stream. Gives p50, p99 and the fallbacks.
+std::vector<double> TimeLanesAtOnce(const Placement& placement, const std::string& address,
+                                    int count) {
   std::vector<std::unique_ptr<Client>> clients;
   for (int i = 0; i < count; ++i) {
     clients.push_back(std::make_unique<Client>(placement, address));
@@ -166,11 +177,13 @@ Samples TimeLanesAtOnce(const Placement& placement, const std::string& address, 
   }
   threads.clear();
   Samples all;
+  uint64_t fallbacks = 0;
   for (int i = 0; i < count; ++i) {
     clients[i]->Check();
     all.insert(all.end(), each[i].begin(), each[i].end());
+    fallbacks += clients[i]->lane().stats().fallbacks;
   }
-  return all;
+  return {Quantile(all, 0.5), Quantile(all, 0.99), static_cast<double>(fallbacks)};
 }
 
 double FreeGpuMebibytes() {
@@ -186,8 +199,7 @@ double CpuSeconds(clockid_t clock) {
   return absl::ToDoubleSeconds(absl::DurationFromTimespec(time));
 }
 
-// Returns its row of the summary.
-std::vector<double> TimePlacement(Report& report, const Placement& placement) {
+void TimePlacement(Report& report, const Placement& placement) {
   const test::TemporaryFolder folder;
   const std::string address = "unix:" + folder.path() + "/s";
   const double free_before = FreeGpuMebibytes();
@@ -213,14 +225,16 @@ std::vector<double> TimePlacement(Report& report, const Placement& placement) {
   {
     Client client(placement, address);
     client.Prepare(16, Client::Way::kInPlace);
-    row = {cores_during([&] { client.Time(); }), free_before - FreeGpuMebibytes()};
+    row = {cores_during([&] { client.Time(1); }), free_before - FreeGpuMebibytes()};
   }
   TimeOneLane(report, placement, address);
-  for (const int lanes : {1, 8}) {
-    const Samples samples = TimeLanesAtOnce(placement, address, lanes);
-    row.insert(row.end(), {Quantile(samples, 0.5), Quantile(samples, 0.99)});
-  }
-  return row;
+  for (const int lanes : {1, 8})
+    std::ranges::copy(TimeLanesAtOnce(placement, address, lanes), std::back_inserter(row));
+  report.Table(
+      absl::StrCat("Costs: ", placement.title),
+      "One busy lane; steps of 16 tokens in 1 and in 8 lanes at once",
+      {"cores", "GPU MiB", "1: p50", "1: p99", "fallbacks", "8: p50", "8: p99", "8: fallbacks"});
+  report.Row("server and client", row);
 }
 
 void TimeCounting(Report& report) {
@@ -241,7 +255,11 @@ void TimeCounting(Report& report) {
     for (const int64_t tokens : {1, 16, 128}) {
       counted.Prepare(tokens, Client::Way::kInPlace);
       uncounted.Prepare(tokens, Client::Way::kInPlace);
-      row.push_back(Quantile(counted.Time(), 0.5) - Quantile(uncounted.Time(), 0.5));
+      // In turns, since the machine drifts by more than this.
+      Samples extra;
+      for (int turn = 0; turn < 15; ++turn)
+        extra.push_back(Quantile(counted.Time(1), 0.5) - Quantile(uncounted.Time(1), 0.5));
+      row.push_back(Quantile(extra, 0.5));
     }
     report.Row(placement.title, row);
   }
@@ -290,13 +308,7 @@ std::vector<Placement> Placements() {
 }  // namespace
 
 void Lanes(Report& report) {
-  std::vector<std::pair<std::string, std::vector<double>>> summary;
-  for (const Placement& placement : Placements())
-    summary.emplace_back(placement.title, TimePlacement(report, placement));
-  report.Table(
-      "What a server and one busy lane use, and steps of 16 tokens in 1 and in 8 lanes at once", "",
-      {"cores", "GPU MiB", "1: p50", "1: p99", "8: p50", "8: p99"});
-  for (const auto& [title, row] : summary) report.Row(title, row);
+  for (const Placement& placement : Placements()) TimePlacement(report, placement);
   if (UnderMps()) return;
   TimeCounting(report);
   TimeIdleServer(report);

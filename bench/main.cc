@@ -2,6 +2,7 @@
 #include <absl/flags/parse.h>
 #include <absl/strings/str_format.h>
 
+#include <cstdlib>
 #include <fstream>
 #include <map>
 
@@ -17,6 +18,8 @@ ABSL_FLAG(std::string, json, "", "Where to write the tables as JSON; - for stand
 int main(int argc, char** argv) {
   namespace bench = moeroute::bench;
   absl::ParseCommandLine(argc, argv);
+  // Eight lanes' streams and a server's each need a hardware queue.
+  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "16", /*replace=*/0);
   struct Section {
     void (*run)(bench::Report&);
     bool needs_gpu;

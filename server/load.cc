@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/runtime.h"
 #include "kernels/engine/tensor_memory.h"
+#include "kernels/size_limits.h"
 #include "server/lane/step_kernels.h"
 
 namespace moeroute::server {
@@ -20,28 +21,48 @@ int64_t ExpertsOf(const Route& route) {
 
 }  // namespace
 
+absl::StatusOr<Tensor> Load::NewTable(int64_t experts, Device device) {
+  if (device.is_cuda() && !windows_.contains(device.cuda_ordinal)) {
+    Window window;
+    ASSIGN_OR_RETURN(window.stream, kernels::NewStream(device));
+    void* pinned = nullptr;
+    RETURN_IF_ERROR(kernels::OnDevice(device, [&] {
+      return kernels::CudaStatus(
+          cudaMallocHost(&pinned, (Tally::kExperts + kMaxExperts) * sizeof(uint64_t)),
+          "pinning host memory");
+    }));
+    window.pinned = {pinned, [device](void* done) {
+                       const kernels::DeviceScope scope(device);
+                       cudaFreeHost(done);
+                     }};
+    windows_.emplace(device.cuda_ordinal, std::move(window));
+  }
+  const std::vector<uint64_t> zeros(Tally::kExperts + experts);
+  ASSIGN_OR_RETURN(Tensor table,
+                   kernels::Allocate(Tensor::Vector(DType::kInt64, std::ssize(zeros)), device));
+  RETURN_IF_ERROR(kernels::WriteBytes(zeros.data(), table.span_bytes(), table.data, device));
+  return table;
+}
+
 uint64_t* Load::CountersFor(const Key& key) {
   const std::lock_guard lock(mutex_);
   if (!on_) return nullptr;
   if (const auto found = tables_.find(key); found != tables_.end())
     return found->second.as<uint64_t>();
   if (tables_.size() == kMaxTables) return nullptr;
-  const Device device = {std::get<2>(key)};
-  const std::vector<uint64_t> zeros(Tally::kExperts + std::get<1>(key));
-  const auto table = kernels::Allocate(Tensor::Vector(DType::kInt64, std::ssize(zeros)), device);
-  if (!table.ok() ||
-      !kernels::WriteBytes(zeros.data(), table->span_bytes(), table->data, device).ok())
-    return nullptr;
+  const absl::StatusOr<Tensor> table = NewTable(std::get<1>(key), {std::get<2>(key)});
+  if (!table.ok()) return nullptr;
   if (tables_.size() + 1 == kMaxTables)
     spdlog::warn("load is counted for {} kinds of layer, and will be for no more", kMaxTables);
   return tables_.emplace(key, *table).first->second.as<uint64_t>();
 }
 
-Tally Load::For(const Route& route, int64_t default_layer, Device device) {
+Tally Load::For(const Route& route, int64_t default_layer, Device device, const void* counter) {
   const int64_t experts = ExpertsOf(route);
-  return {.counters = CountersFor(
-              {route.layer >= 0 ? route.layer : default_layer, experts, device.cuda_ordinal}),
-          .experts = kernels::Narrow(experts)};
+  return {.counters = CountersFor({route.layer >= 0 ? route.layer : default_layer, experts,
+                                   device.cuda_ordinal, device.is_cuda() ? nullptr : counter}),
+          .experts = kernels::Narrow(experts),
+          .aligns_every_id = experts > 0 && (!route.expert_map.given() || route.map_after)};
 }
 
 Tally Load::WithOutputs(Tally tally, const Route::Outputs& out) {
@@ -67,30 +88,41 @@ void Load::Count(const kernels::Operator& op, const Executor& executor) {
   if (route.out.ids.size() == 0) return;
   const Device device = route.out.ids.device;
   if (route.out.sorted_token_ids.device != device || route.out.num_tokens_post_pad.device != device)
-    route.out.sorted_token_ids = {};  // One device cannot count them all.
-  const Tally tally = WithOutputs(For(route, -1, device), route.out);
-  if (!device.is_cuda()) return tally.Count(0, 1);
+    route.out.num_tokens_post_pad = {};  // One device cannot count them all.
+  const Tally tally = WithOutputs(For(route, -1, device, this), route.out);
+  if (!device.is_cuda()) {
+    const std::lock_guard lock(counting_mutex_);
+    return tally.Count(0, 1);
+  }
   const std::shared_ptr<CUstream_st> stream = executor.Borrow();
   const kernels::DeviceScope scope(device);
   LaunchAnswer(nullptr, {}, tally, {executor.gpu, stream.get()});
   cudaStreamSynchronize(stream.get());
 }
 
+absl::StatusOr<uint64_t*> Load::Fetch(const Tensor& table) {
+  if (!table.device.is_cuda()) return table.as<uint64_t>();
+  std::unique_lock lock(mutex_);
+  const Window& window = windows_.at(table.device.cuda_ordinal);
+  lock.unlock();
+  const Tensor copy = kernels::DenseAt(table, window.pinned.get(), Device::Cpu());
+  RETURN_IF_ERROR(kernels::Copy(table, copy, window.stream.get()));
+  RETURN_IF_ERROR(kernels::Synchronize(table.device, window.stream.get()));
+  return copy.as<uint64_t>();
+}
+
 void Load::Read(v1::GetActivityResponse& activity) {
+  const std::lock_guard reading(reading_mutex_);
   std::unique_lock lock(mutex_);
   const std::map<Key, Tensor> tables = tables_;
   lock.unlock();
-  std::map<int, std::shared_ptr<CUstream_st>> streams;
   v1::GetActivityResponse::Layer* last = nullptr;
   for (const auto& [key, table] : tables) {
-    const auto [layer, experts, ordinal] = key;
-    if (!streams.contains(ordinal))
-      streams[ordinal] = kernels::NewStream(table.device).value_or(nullptr);
-    const absl::StatusOr<Tensor> copy =
-        table.device.is_cuda() ? kernels::Clone(table, Device::Cpu(), streams[ordinal].get())
-                               : table;
-    if (!copy.ok()) continue;
-    const auto counter = [&](int64_t i) { return std::atomic_ref(copy->as<uint64_t>()[i]).load(); };
+    const int64_t layer = std::get<0>(key);
+    const int64_t experts = std::get<1>(key);
+    const absl::StatusOr<uint64_t*> counters = Fetch(table);
+    if (!counters.ok()) continue;
+    const auto counter = [&](int64_t i) { return std::atomic_ref((*counters)[i]).load(); };
     activity.set_aligned_routes(activity.aligned_routes() + counter(Tally::kAlignedRoutes));
     activity.set_aligned_slots(activity.aligned_slots() + counter(Tally::kAlignedSlots));
     if (experts == 0) continue;

@@ -14,8 +14,8 @@ namespace moeroute::server {
 class Load {
  public:
   // How to count a route's load, but for where its outputs are. It counts nothing past a limit on
-  // the kinds of layer.
-  Tally For(const Route& route, int64_t default_layer, Device device);
+  // the kinds of layer. Host threads that count at once each have a `counter` of their own.
+  Tally For(const Route& route, int64_t default_layer, Device device, const void* counter);
   static Tally WithOutputs(Tally tally, const Route::Outputs& out);
 
   // Counts a call that has finished, if it is a route or an alignment.
@@ -27,13 +27,26 @@ class Load {
   void SwitchOff() { on_ = false; }
 
  private:
-  using Key = std::tuple<int64_t, int64_t, int>;  // Layer, experts, CUDA ordinal.
+  using Key = std::tuple<int64_t, int64_t, int, const void*>;  // Layer, experts, GPU, counter.
 
+  // Made ahead: to make a stream, or copy to pageable memory, can hold up an embedded server's
+  // launches until a waiting step has timed out.
+  struct Window {
+    std::shared_ptr<CUstream_st> stream;
+    std::shared_ptr<void> pinned;
+  };
+
+  absl::StatusOr<Tensor> NewTable(int64_t experts, Device device);
   uint64_t* CountersFor(const Key& key);
+  // Its counters in host memory, until the next call.
+  absl::StatusOr<uint64_t*> Fetch(const Tensor& table);
 
   std::atomic<bool> on_ = true;
+  std::mutex counting_mutex_;  // For RPCs on the host.
+  std::mutex reading_mutex_;
   std::mutex mutex_;
   std::map<Key, Tensor> tables_;
+  std::map<int, Window> windows_;  // By GPU.
 };
 
 }  // namespace moeroute::server

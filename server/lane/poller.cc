@@ -56,7 +56,7 @@ void LanePoller::Work(const std::stop_token& stop) {
       changed_ = false;
       lanes = lanes_;
       nap = lanes.empty() ? absl::Hours(1) : kLongestNap;
-      for (const auto& lane : lanes) nap = std::min(nap, lane->timeout() / 4);
+      for (const auto& lane : lanes) nap = std::min(nap, lane->timeout() / 2);
     }
     const bool spinning = !lanes.empty() && Clock::now() - last_traffic < kSpinTime;
     bool traffic = false;

@@ -58,7 +58,8 @@ absl::Status ServedLane::Attach() {
   for (const auto& plan : layout.plans()) {
     RETURN_IF_ERROR(plan->LoadOnto(device_));
     const Route route = std::get<Route>(plan->Prototype());
-    tallies_.push_back(details_.metrics.load.For(route, std::ssize(tallies_), device_));
+    tallies_.push_back(
+        details_.metrics.load.For(route, std::ssize(tallies_), device_, details_.poller));
   }
   ASSIGN_OR_RETURN(pinned_.emplace_back(), memory::SeenFrom(device_, data));
   char* const start = pinned_.back().as<char>();

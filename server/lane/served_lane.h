@@ -19,6 +19,7 @@ class ServedLane {
     proto::LaneLayout layout;
     absl::Duration timeout;
     const Executor* executor = nullptr;  // Null for the CPU.
+    const void* poller = nullptr;        // Names the thread that will serve it.
     std::shared_ptr<Buffer> mailbox;
     std::shared_ptr<Buffer> data;
     std::vector<memory::Region> rings;

@@ -39,8 +39,8 @@ cudaError_t LaunchGather(const proto::Gathering& gathering, uint32_t step,
 
 cudaError_t LaunchAnswer(proto::Word* word, proto::Word::Value answer, const Tally& tally,
                          const kernels::Queue& queue) {
-  const int blocks =
-      std::clamp(std::max(tally.routes, tally.capacity) / kCountedByABlock, 1, kMostAnswerBlocks);
+  const int counted = tally.aligns_every_id ? tally.routes : std::max(tally.routes, tally.capacity);
+  const int blocks = std::clamp(counted / kCountedByABlock, 1, kMostAnswerBlocks);
   return kernels::Launch(Answer, {blocks, kAnswerWarps}, queue, word, answer, tally);
 }
 

@@ -14,35 +14,31 @@ struct Tally {
   static constexpr int kAlignedSlots = 1;  // With the padding.
   static constexpr int kExperts = 2;
 
-  // As one of `threads`. On a GPU they are whole warps.
+  // As one of `threads`. On a GPU they are whole warps. On the host one thread at a time counts.
   MOEROUTE_SHARED void Count(int thread, int threads) const {
     if (counters == nullptr) return;
-    for (int route = thread; route < routes && experts > 0; route += threads) {
-      const int32_t expert = ids.Below(experts, route);
-      if (expert >= 0) Add(kExperts + expert, 1);
-    }
-    if (sorted_token_ids == nullptr) return;
     uint32_t aligned = 0;
-    int slot = thread;
-#ifndef __CUDA_ARCH__
-    constexpr int kRun = 32;  // Of a fixed length, so that it is vectorised.
-    for (; slot + kRun <= capacity; slot += kRun) {
-      for (int i = 0; i < kRun; ++i) aligned += sorted_token_ids[slot + i] != routes;
+    for (int route = thread; route < routes && experts > 0; route += threads) {
+      const int32_t id = ids.Below(INT32_MAX, route);
+      if (id >= 0 && id < experts) Add(kExperts + id, 1);
+      aligned += id >= 0 && aligns_every_id;
     }
-#endif
-    for (; slot < capacity; slot += threads) aligned += sorted_token_ids[slot] != routes;
+    if (num_tokens_post_pad == nullptr) return;
+    const int32_t slots = *static_cast<const volatile int32_t*>(num_tokens_post_pad);
+    for (int slot = thread; !aligns_every_id && slot < slots && slot < capacity; slot += threads)
+      aligned += sorted_token_ids[slot] != routes;
 #ifdef __CUDA_ARCH__
     aligned = __reduce_add_sync(0xFFFFFFFF, aligned);
 #endif
     if (thread % 32 == 0 && aligned != 0) Add(kAlignedRoutes, aligned);
-    if (thread == 0) Add(kAlignedSlots, static_cast<uint32_t>(*num_tokens_post_pad));
+    if (thread == 0) Add(kAlignedSlots, static_cast<uint32_t>(slots));
   }
 
   MOEROUTE_SHARED void Add(int counter, uint32_t amount) const {
 #ifdef __CUDA_ARCH__
     atomicAdd(reinterpret_cast<unsigned long long*>(counters + counter), amount);
 #else
-    std::atomic_ref(counters[counter]).fetch_add(amount, std::memory_order_relaxed);
+    std::atomic_ref(counters[counter]).store(counters[counter] + amount, std::memory_order_relaxed);
 #endif
   }
 
@@ -50,6 +46,7 @@ struct Tally {
   kernels::Integers ids;
   int32_t routes = 0;
   int32_t experts = 0;
+  bool aligns_every_id = false;  // Then the slots need not be read.
   const int32_t* sorted_token_ids = nullptr;
   const int32_t* num_tokens_post_pad = nullptr;
   int32_t capacity = 0;

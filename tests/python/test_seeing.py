@@ -113,6 +113,41 @@ def test_lanes_are_counted_under_replay(tmp_path, device, resident):
         expect_soon(server.metrics_address, {"lanes": 0, "sessions": 0, "mapped_bytes": 0})
 
 
+def test_routes_that_an_expert_map_drops_are_not_counted_as_aligned(tmp_path, device):
+    with (
+        moeroute.serve(f"unix:{tmp_path}/s", metrics=0) as server,
+        moeroute.connect(server.addresses[0]) as router,
+    ):
+        plan = router.plan(CONFIG, block_size=4, expert_map=np.int32([-1, 0, -1, -1]))
+        logits = torch.tensor(LOGITS, device=device)
+        plan.route(logits)
+        with router.lane([plan], max_tokens=3, device=logits.device, timeout_ms=5000) as lane:
+            lane.route(plan, logits)
+            expect_soon(
+                server.metrics_address, {"aligned_routes_total": 4, "aligned_slots_total": 8}
+            )
+
+
+@pytest.mark.parametrize("resident", [False, True])
+@pytest.mark.usefixtures("gpu")
+def test_a_scrape_holds_up_no_step_of_an_embedded_server(tmp_path, resident):
+    with (
+        moeroute.serve(f"unix:{tmp_path}/s", resident=resident, metrics=0) as server,
+        moeroute.connect(server.addresses[0]) as router,
+    ):
+        plan, logits = router.plan(CONFIG, block_size=4), torch.tensor(LOGITS, device="cuda")
+        with router.lane([plan], max_tokens=3, device="cuda:0", timeout_ms=1000) as lane:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                for _ in range(200):
+                    lane.route(plan, logits)
+            for _ in range(10):
+                graph.replay()
+                scrape(server.metrics_address)
+                torch.cuda.current_stream().synchronize()
+            assert (lane.stats().served, lane.stats().fallbacks) == (2000, 0)
+
+
 def test_top_shows_and_exports_the_load(tmp_path):
     with (
         moeroute.serve(f"unix:{tmp_path}/s") as server,

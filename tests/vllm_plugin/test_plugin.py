@@ -150,9 +150,8 @@ def test_a_layer_that_it_cannot_serve_is_reported(model):
     local = model("local")
 
     def first_experts(hidden_states, gating_output, topk, renormalize):
-        return gating_output[:, :topk].contiguous(), torch.arange(topk).repeat(
-            len(gating_output), 1
-        ).int()
+        ids = torch.arange(topk, device=gating_output.device).repeat(len(gating_output), 1)
+        return gating_output.gather(1, ids), ids
 
     custom, monolithic = local.layer(custom_routing_function=first_experts), local.layer(plain=True)
     monolithic.routed_experts.quant_method.is_monolithic = True

@@ -75,11 +75,11 @@ class VllmRouter(Router):
             self._refuse_operator(name)
         if "live_rows" in call.inputs:
             _refuse("live_rows", "None", "an array")
-        _native.prepare(name, call.values, call.empty)
-        first = next(iter(call.inputs.values()))
-        if len(first) == 0:
-            call.write_into(list(call.outputs), dict(call.outputs))
+        # The bindings can take a call's arrays only once.
+        first = next(iter(call.inputs.values()), None)
+        if first is None or tuple(first.shape[:1]) == (0,):
             return super()._execute(name, call)
+        _native.prepare(name, call.values, call.empty)
         for field, array in (*call.inputs.items(), *call.outputs.items()):
             if not isinstance(array, torch.Tensor) or not array.is_cuda:
                 _refuse(field, "a CUDA tensor", str(getattr(array, "device", type(array))))
