@@ -60,6 +60,8 @@ absl::Status Parts::Listen(const ServerOptions& options) {
   builder.SetMaxReceiveMessageSize(proto::kMaxMessageBytes);
   builder.SetResourceQuota(grpc::ResourceQuota().Resize(proto::kMaxArrivingBytes));
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  // gRPC would hold back its refusal of a long message for 100 ms or more.
+  builder.AddChannelArgument("grpc.http.tarpit", 0);
   std::vector<int> ports(parsed.size());
   for (size_t i = 0; i < parsed.size(); ++i) {
     if (!parsed[i].is_unix()) builder.AddListeningPort(parsed[i].Target(), credentials, &ports[i]);
