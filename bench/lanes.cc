@@ -2,6 +2,7 @@
 #include <absl/time/clock.h>
 
 #include <barrier>
+#include <map>
 #include <thread>
 
 #include "bench/gpu_timer.h"
@@ -248,19 +249,24 @@ void TimeCounting(Report& report) {
     const test::TemporaryFolder folder;
     const auto server = OrDie(
         Server::Start({{"unix:" + folder.path() + "/s"}, {placement.devices}, placement.resident}));
-    Client counted(placement, server->addresses()[0]);
-    server::Parts::Of(*server).metrics.load.SwitchOff();
-    Client uncounted(placement, server->addresses()[0]);
-    std::vector<double> row;
-    for (const int64_t tokens : {1, 16, 128}) {
-      counted.Prepare(tokens, Client::Way::kInPlace);
-      uncounted.Prepare(tokens, Client::Way::kInPlace);
-      // In turns, since the machine drifts by more than this.
-      Samples extra;
-      for (int turn = 0; turn < 15; ++turn)
-        extra.push_back(Quantile(counted.Time(1), 0.5) - Quantile(uncounted.Time(1), 0.5));
-      row.push_back(Quantile(extra, 0.5));
+    // In turns and on several pairs, since lanes differ, and drift, by more than this.
+    std::map<int64_t, Samples> extra;
+    for (int pair = 0; pair < 6; ++pair) {
+      std::array<std::optional<Client>, 2> clients;  // The second is counted.
+      for (const int which : {pair % 2, 1 - pair % 2}) {
+        server::Parts::Of(*server).metrics.load.Switch(which == 1);
+        clients[which].emplace(placement, server->addresses()[0]);
+      }
+      for (const int64_t tokens : {1, 16, 128}) {
+        for (auto& client : clients) client->Prepare(tokens, Client::Way::kInPlace);
+        for (int turn = 0; turn < 2; ++turn) {
+          extra[tokens].push_back(Quantile(clients[1]->Time(1), 0.5) -
+                                  Quantile(clients[0]->Time(1), 0.5));
+        }
+      }
     }
+    std::vector<double> row;
+    for (const auto& [tokens, samples] : extra) row.push_back(Quantile(samples, 0.5));
     report.Row(placement.title, row);
   }
 }

@@ -96,7 +96,7 @@ void Load::Count(const kernels::Operator& op, const Executor& executor) {
   }
   const std::shared_ptr<CUstream_st> stream = executor.Borrow();
   const kernels::DeviceScope scope(device);
-  LaunchAnswer(nullptr, {}, tally, {executor.gpu, stream.get()});
+  LaunchAnswers({{Answer{.tally = tally}}}, {executor.gpu, stream.get()});
   cudaStreamSynchronize(stream.get());
 }
 

@@ -24,7 +24,7 @@ class Load {
   void Read(v1::GetActivityResponse& activity);
 
   // To measure what counting costs.
-  void SwitchOff() { on_ = false; }
+  void Switch(bool on) { on_ = on; }
 
  private:
   using Key = std::tuple<int64_t, int64_t, int, const void*>;  // Layer, experts, GPU, counter.

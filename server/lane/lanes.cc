@@ -55,7 +55,7 @@ absl::Status Lanes::Open(Session& session, const v1::OpenLaneRequest& request) {
                        sessions_.tickets().Offer(source.ticket(), descriptor));
     }
     LanePoller& poller = PollerFor(details.executor);
-    details.poller = &poller;
+    details.outbox = &poller.outbox();
     ASSIGN_OR_RETURN(auto lane, ServedLane::Open(std::move(details)));
     return poller.Serve(sessions_.reaper().Adopt(std::move(lane)));
   };

@@ -43,7 +43,8 @@ bool LanePoller::PollEach(const Resident::Lanes& lanes) {
     traffic |= news.request || news.served;
     if (resident_ != nullptr) resident_->Note(*lane, news);
   }
-  if (resident_ != nullptr) resident_->Tend(lanes);
+  outbox_.Send();
+  if (resident_ != nullptr) resident_->Tend(lanes, outbox_);
   return traffic;
 }
 

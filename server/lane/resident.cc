@@ -2,6 +2,8 @@
 
 #include <spdlog/spdlog.h>
 
+#include <algorithm>
+
 #include "kernels/cuda/runtime.h"
 #include "memory/host.h"
 #include "memory/pinned.h"
@@ -11,6 +13,8 @@ namespace {
 
 // Longer than the gap between two layers. After a longer pause the host serves one step.
 constexpr std::chrono::milliseconds kLingering(5);
+// The kernel needs eight empty multiprocessors side by side. More lanes' waits could leave it none.
+constexpr int kMostBusyLanes = 4;
 
 }  // namespace
 
@@ -23,7 +27,18 @@ absl::StatusOr<std::unique_ptr<Resident>> Resident::Open(const Executor& executo
   resident->roster_ = roster.region;
   resident->roster() = {};
   ASSIGN_OR_RETURN(resident->roster_on_gpu_, memory::SeenFrom(executor.device, roster.region));
+  // A kernel's first launch can wait for all others, and so must not come while a step waits.
+  RETURN_IF_ERROR(resident->LaunchFor(0));
+  RETURN_IF_ERROR(kernels::Synchronize(executor.device, executor.stream.get()));
   return resident;
+}
+
+absl::Status Resident::LaunchFor(size_t seats) {
+  return kernels::OnDevice(executor_.device, [&] {
+    return kernels::CudaStatus(LaunchResident(roster_on_gpu_.as<Roster>(), static_cast<int>(seats),
+                                              ++launches_, {executor_.gpu, executor_.stream.get()}),
+                               "launching the resident kernel");
+  });
 }
 
 Resident::~Resident() {
@@ -35,7 +50,7 @@ void Resident::Note(const ServedLane& lane, ServedLane::News news) {
   if (news.served) roster().asked.Store({launches_, 0});  // That step is queued behind the kernel.
 }
 
-void Resident::Tend(const Lanes& lanes) {
+void Resident::Tend(const Lanes& lanes, Outbox& outbox) {
   const bool wanted = *executor_.borrowers > 0;
   if (running()) {
     if (wanted) roster().asked.Store({launches_, 0});
@@ -44,10 +59,12 @@ void Resident::Tend(const Lanes& lanes) {
   }
   const auto now = std::chrono::steady_clock::now();
   if (std::exchange(stirred_, false)) last_traffic_ = now;
-  if (!wanted && now - last_traffic_ < kLingering) Launch(lanes);
+  if (wanted || now - last_traffic_ >= kLingering) return;
+  const auto busy = [&](const auto& lane) { return now - lane->seen_at() < kLingering; };
+  if (std::ranges::count_if(lanes, busy) <= kMostBusyLanes) Launch(lanes, outbox);
 }
 
-void Resident::Launch(const Lanes& lanes) {
+void Resident::Launch(const Lanes& lanes, Outbox& outbox) {
   for (const std::shared_ptr<ServedLane>& lane : lanes) {
     if (!lane->lendable() || lent_.size() == Roster::kMaxSeats) continue;
     // A request that is not the next in sequence is one that only the host answers.
@@ -55,13 +72,9 @@ void Resident::Launch(const Lanes& lanes) {
     roster().seats[lent_.size()] = lane->Lend();
     lent_.push_back(lane);
   }
+  outbox.Send();
   if (lent_.empty()) return;
-  const absl::Status status = kernels::OnDevice(executor_.device, [&] {
-    return kernels::CudaStatus(
-        LaunchResident(roster_on_gpu_.as<Roster>(), static_cast<int>(lent_.size()), ++launches_,
-                       {executor_.gpu, executor_.stream.get()}),
-        "launching the resident kernel");
-  });
+  const absl::Status status = LaunchFor(lent_.size());
   if (status.ok()) return;
   spdlog::warn("{}", status.message());
   last_traffic_ = {};

@@ -21,13 +21,14 @@ class Resident {
   // What a poll of `lane` found.
   void Note(const ServedLane& lane, ServedLane::News news);
   // After each round of polls. Never waits.
-  void Tend(const Lanes& lanes);
+  void Tend(const Lanes& lanes, Outbox& outbox);
   bool running() const { return !lent_.empty(); }
 
  private:
   explicit Resident(const Executor& executor) : executor_(executor) {}
 
-  void Launch(const Lanes& lanes);
+  void Launch(const Lanes& lanes, Outbox& outbox);
+  absl::Status LaunchFor(size_t seats);
   void TakeBack();
   Roster& roster() const { return *roster_.as<Roster>(); }
 

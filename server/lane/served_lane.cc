@@ -38,6 +38,12 @@ absl::StatusOr<std::shared_ptr<ServedLane>> ServedLane::Open(Details details) {
   return lane;
 }
 
+template <class Launch>
+absl::Status ServedLane::Queue(Launch launch) const {
+  return kernels::OnDevice(device_,
+                           [&] { return kernels::CudaStatus(launch(), "serving a lane"); });
+}
+
 absl::Status ServedLane::Attach() {
   proto::LaneLayout& layout = details_.layout;
   const memory::Region& data = details_.data->region;
@@ -59,12 +65,22 @@ absl::Status ServedLane::Attach() {
     RETURN_IF_ERROR(plan->LoadOnto(device_));
     const Route route = std::get<Route>(plan->Prototype());
     tallies_.push_back(
-        details_.metrics.load.For(route, std::ssize(tallies_), device_, details_.poller));
+        details_.metrics.load.For(route, std::ssize(tallies_), device_, details_.outbox));
   }
   ASSIGN_OR_RETURN(pinned_.emplace_back(), memory::SeenFrom(device_, data));
   char* const start = pinned_.back().as<char>();
   header_ = reinterpret_cast<proto::DataHeader*>(start);
-  layout.Place(start + proto::LaneLayout::kInputsOffset, start + layout.outputs_offset(), device_);
+  slot_ = start + layout.outputs_offset();
+  if (device_.is_cuda() && (!data.device.is_cuda() || details_.data->on_peer)) {
+    // Zeros, since the gaps between the outputs are copied too.
+    ASSIGN_OR_RETURN(own_outputs_,
+                     kernels::Allocate(
+                         Tensor::Matrix(DType::kUint8, layout.output_bytes() / 256, 256), device_));
+    RETURN_IF_ERROR(Queue(
+        [&] { return cudaMemsetAsync(own_outputs_.data, 0, own_outputs_.size(), queue_.stream); }));
+  }
+  layout.Place(start + proto::LaneLayout::kInputsOffset,
+               own_outputs_.given() ? own_outputs_.as<char>() : slot_, device_);
   for (const memory::Region& ring : details_.rings) {
     ASSIGN_OR_RETURN(pinned_.emplace_back(), memory::SeenFrom(device_, ring));
     host_rings_.push_back(ring.as<proto::Ring>());
@@ -84,12 +100,6 @@ absl::Status ServedLane::Attach() {
   return absl::OkStatus();
 }
 
-template <class Launch>
-absl::Status ServedLane::Queue(Launch launch) const {
-  return kernels::OnDevice(device_,
-                           [&] { return kernels::CudaStatus(launch(), "serving a lane"); });
-}
-
 absl::Status ServedLane::MakeSeat() {
   const int64_t plans = std::ssize(details_.layout.plans());
   const int64_t rows = std::min<int64_t>(details_.layout.max_tokens(), kernels::kMaxFusedRows);
@@ -105,7 +115,10 @@ absl::Status ServedLane::MakeSeat() {
 absl::StatusOr<std::optional<Verdict>> ServedLane::RunFrame(const proto::Frame& frame,
                                                             uint32_t plan) {
   RETURN_IF_ERROR(frame.Run(queue_.stream));
-  tally_ = Load::WithOutputs(tallies_[plan], frame.call.out);
+  answer_ = {.tally = Load::WithOutputs(tallies_[plan], frame.call.out),
+             .outputs = own_outputs_.as<char>(),
+             .slot = slot_,
+             .bytes = own_outputs_.given() ? frame.output_bytes : 0};
   return Verdict::kRouted;
 }
 
@@ -141,18 +154,18 @@ absl::StatusOr<std::optional<Verdict>> ServedLane::RunMerged(uint32_t plan) {
 }
 
 bool ServedLane::Serve(proto::Word::Value request) {
-  tally_ = {};
+  answer_ = {};
   const auto verdict = Run(std::bit_cast<proto::Step>(request.content));
   if (verdict.ok() && !*verdict) return false;
   answered_ = request.sequence;
-  const proto::Word::Value answer = {
-      answered_, static_cast<uint32_t>(verdict.ok() ? **verdict : Verdict::kRefused)};
-  absl::Status status = verdict.status();
+  answer_.word = &header_->answer;
+  answer_.value = {answered_, static_cast<uint32_t>(verdict.ok() ? **verdict : Verdict::kRefused)};
+  const absl::Status& status = verdict.status();
   if (device_.is_cuda()) {
-    status.Update(Queue([&] { return LaunchAnswer(&header_->answer, answer, tally_, queue_); }));
+    details_.outbox->Add(*details_.executor, answer_);
   } else {
-    header_->answer.Store(answer);
-    tally_.Count(0, 1);
+    answer_.word->Store(answer_.value);
+    answer_.tally.Count(0, 1);
   }
   details_.traffic->Add(std::chrono::steady_clock::now() - seen_at_);
   details_.metrics.lane_steps.Increment();
@@ -194,6 +207,7 @@ void ServedLane::TakeBack(const Seat& seat) {
   details_.metrics.lane_steps.Increment(steps);
   if (!seat.has_unserved) return;
   Serve({answered_ + 1, seat.unserved});
+  details_.outbox->Send();
   StoreJob(seat.unserved).IgnoreError();  // Such a step is served here again.
 }
 

@@ -4,6 +4,7 @@
 
 #include "proto/lane_layout.h"
 #include "server/executor.h"
+#include "server/lane/outbox.h"
 #include "server/lane/resident_kernel.h"
 #include "server/metrics.h"
 #include "server/session.h"
@@ -19,7 +20,7 @@ class ServedLane {
     proto::LaneLayout layout;
     absl::Duration timeout;
     const Executor* executor = nullptr;  // Null for the CPU.
-    const void* poller = nullptr;        // Names the thread that will serve it.
+    Outbox* outbox = nullptr;            // Of the thread that will serve it.
     std::shared_ptr<Buffer> mailbox;
     std::shared_ptr<Buffer> data;
     std::vector<memory::Region> rings;
@@ -33,7 +34,7 @@ class ServedLane {
 
   struct News {
     bool request = false;  // One has come since the last poll.
-    bool served = false;   // On a GPU, that means queued.
+    bool served = false;   // On a GPU, that means queued, with its answer in the outbox.
   };
   // Serves the open request, if there is one and it is ready and the lane is not lent.
   News Poll();
@@ -44,6 +45,8 @@ class ServedLane {
   // Serves the request that the kernel could not, and stores that step's job.
   void TakeBack(const Seat& seat);
 
+  // Its last request.
+  std::chrono::steady_clock::time_point seen_at() const { return seen_at_; }
   // How long its client waits.
   absl::Duration timeout() const { return details_.timeout; }
 
@@ -69,10 +72,12 @@ class ServedLane {
   kernels::Queue queue_;
   std::vector<memory::Region> pinned_;
   proto::DataHeader* header_ = nullptr;  // The device's address, as are those of device_rings_.
+  char* slot_ = nullptr;
   std::vector<proto::Ring*> host_rings_;
   std::vector<proto::Ring*> device_rings_;
   std::vector<Tally> tallies_;  // By plan.
-  Tally tally_;                 // Of the step that has just been run.
+  Tensor own_outputs_;          // If the slot is on another device.
+  Answer answer_;               // To the step that has just been run.
   std::chrono::steady_clock::time_point seen_at_;
   Tensor jobs_;
   std::optional<Seat> seat_;

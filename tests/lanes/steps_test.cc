@@ -1,4 +1,5 @@
 // Lanes whose server is well.
+#include <list>
 #include <thread>
 
 #include "kernels/engine/tensor_memory.h"
@@ -116,6 +117,44 @@ TEST_P(Lanes, TakeANewPlacementBetweenSteps) {
     }
     return changes >= 50 || HasFailure();
   }));
+}
+
+// With a server's stream they stay within CUDA's default of eight hardware queues.
+TEST_P(Lanes, AreAllServedWhenSixAreBusyAtOnce) {
+  struct Client {
+    Lane lane;
+    Route inputs;
+    Route placed;
+    std::shared_ptr<CUstream_st> stream;
+    Route::Outputs outputs;
+    std::optional<Graph> graph;
+  };
+  constexpr int kSteps = 20;
+  constexpr int kReplays = 10;
+  std::list<Client> clients;
+  const auto run = [&](Client& client) {
+    for (int step = 0; step < kSteps; ++step)
+      client.outputs = OrDie(client.lane.Run(*plan_, client.placed, client.stream.get()));
+  };
+  for (int rows = 11; rows <= 16; ++rows) {
+    const Route inputs = Inputs(rows);
+    Client& client = clients.emplace_back(Open(absl::Seconds(1)), inputs,
+                                          std::get<Route>(CopiedTo(device(), inputs)),
+                                          OrDie(kernels::NewStream(device())));
+    if (device().is_cuda()) client.graph.emplace(client.stream.get(), [&] { run(client); });
+  }
+  std::vector<std::jthread> threads;
+  for (Client& client : clients) {
+    threads.emplace_back([&] {
+      for (int replay = 0; replay < kReplays; ++replay)
+        client.graph ? client.graph->Replay() : run(client);
+    });
+  }
+  threads.clear();
+  for (const Client& client : clients) {
+    EXPECT_EQ(Difference(client.outputs, prototype_, client.inputs), "");
+    EXPECT_EQ(client.lane.stats().served, kSteps * kReplays);
+  }
 }
 
 TEST_P(Lanes, RefuseBadCallsAndGoOn) {

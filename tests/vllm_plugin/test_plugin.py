@@ -12,7 +12,7 @@ from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import grou
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 import moeroute
-from moeroute import vllm_plugin
+from moeroute import ops, vllm_plugin
 
 GPU = torch.cuda.is_available()
 GROUPS = {"use_grouped_topk": True, "num_expert_group": 8, "topk_group": 3}
@@ -63,9 +63,9 @@ def lane_server(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_moeroute_is_called_and_chooses_vllms_experts(model, kind, monkeypatch):
-    calls, route = [], moeroute.Router.route
+    calls, route = [], ops.route
     monkeypatch.setattr(
-        moeroute.Router, "route", lambda *given, **named: calls.append(1) or route(*given, **named)
+        ops, "route", lambda *given, **named: calls.append(1) or route(*given, **named)
     )
     local = model("local")
     layer = build(local, KINDS[kind])

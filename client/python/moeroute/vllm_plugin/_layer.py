@@ -7,7 +7,8 @@ from torch import Tensor
 from vllm.model_executor.layers.fused_moe.router import base_router
 from vllm.v1.worker.ubatching import dbo_current_ubatch_id
 
-from .. import RouterConfig
+from .. import RouterConfig, ops
+from .._results import Topk
 from .._stages import Constants, Inputs
 
 
@@ -68,3 +69,26 @@ class Layer:
             "is_padding": base_router.get_moe_padding_mask(tokens) if masks else None,
             "input_ids": input_ids if self.tables() else None,
         }
+
+    def route(self, logits: Tensor, inputs: Inputs) -> Topk:
+        """In this process. The ops take far less of the host's time than a Router."""
+        config, mask = self.config(), inputs["is_padding"]
+        weights = {
+            "renormalize": config.renormalize,
+            "routed_scaling_factor": config.routed_scaling_factor,
+        }
+        if tables := self.tables():
+            return Topk(
+                *ops.topk_hash(logits, inputs["input_ids"], tables["tid2eid"], mask, **weights)
+            )
+        routes = ops.route(
+            logits,
+            self.bias(),
+            mask,
+            topk=config.topk,
+            num_expert_group=config.num_expert_group,
+            topk_group=config.topk_group,
+            scoring_func=config.scoring_func,
+            **weights,
+        )
+        return Topk(*routes[:2])

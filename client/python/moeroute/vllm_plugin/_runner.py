@@ -17,13 +17,12 @@ from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import Grou
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.v1.worker.ubatching import dbo_current_ubatch_id
 
-from .. import Routes, local
+from .._results import Topk
 from . import _shadow
 from ._lanes import Lanes
 from ._layer import Layer, can_wait
 
 _LOG = init_logger("vllm.plugins.moeroute")  # vLLM shows only loggers below its own.
-_LOCAL = local()
 _SECONDS_BETWEEN_LOGS = 60
 _SERVICES: "weakref.WeakValueDictionary[str, Service]" = weakref.WeakValueDictionary()
 
@@ -46,13 +45,13 @@ class Service:
             self.not_served = reason
             _LOG.warning("moeroute does not serve %s: %s", self.name, reason)
 
-    def route(self, layer: Layer, logits: Tensor, input_ids: Tensor | None) -> Routes:
+    def route(self, layer: Layer, logits: Tensor, input_ids: Tensor | None) -> Topk:
         inputs = layer.inputs(len(logits), input_ids)
         if self.mode == "lane":
             routes = self._lanes_for(logits).route(layer, dbo_current_ubatch_id(), logits, inputs)
             if routes is not None:
-                return routes
-        return _LOCAL.route(layer.config(), logits, layer.bias(), **layer.tables(), **inputs)
+                return Topk(routes.weights, routes.ids)
+        return layer.route(logits, inputs)
 
     def _lanes_for(self, logits: Tensor) -> Lanes:
         """The first layer to run opens them for all the others. The weights have loaded by then."""
@@ -70,7 +69,7 @@ class Service:
         return self.lanes[key]
 
     def compare(
-        self, layer: Layer, logits: Tensor, ours: Routes, theirs: tuple[Tensor, Tensor]
+        self, layer: Layer, logits: Tensor, ours: Topk, theirs: tuple[Tensor, Tensor]
     ) -> None:
         if self.counts is None:
             with torch.inference_mode(False):
@@ -115,7 +114,7 @@ class _Served:
             return stock()
         ours = service.route(layer, router_logits, input_ids)
         if service.mode != "shadow":
-            return ours.weights, ours.ids
+            return ours
         theirs = stock()
         service.compare(layer, router_logits, ours, theirs)
         return theirs

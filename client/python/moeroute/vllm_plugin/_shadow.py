@@ -5,7 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .. import RouterConfig, Routes, local
+from .. import RouterConfig, local
+from .._results import Topk
 
 KINDS = ("equal", "tied", "different")
 _SCORES: dict[str, Callable[[Tensor], Tensor]] = {
@@ -19,7 +20,7 @@ def classify(
     config: RouterConfig,
     logits: Tensor,
     bias: Tensor | None,
-    ours: Routes,
+    ours: Topk,
     weights: Tensor,
     ids: Tensor,
 ) -> Tensor:
