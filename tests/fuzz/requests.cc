@@ -102,7 +102,8 @@ std::vector<std::string> Seeds() {
     v1::Operation::GetReflection()->ListFields(plan.operation(), &chosen);
     add(made++ % kOperators,
         v1::Operation::GetReflection()->GetMessage(plan.operation(), chosen[0]));
-    add(kOperators, plan);
+    // Only a plan checks every entry of a table.
+    if (kernels::Plan::Create(op, nullptr).ok()) add(kOperators, plan);
   }
   v1::RouteRequest by_buffer;
   by_buffer.mutable_call()->set_session_token("t");
