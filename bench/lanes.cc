@@ -266,6 +266,7 @@ void TimeCounting(Report& report) {
       }
     }
     std::vector<double> row;
+    row.reserve(extra.size());
     for (const auto& [tokens, samples] : extra) row.push_back(Quantile(samples, 0.5));
     report.Row(placement.title, row);
   }
