@@ -80,13 +80,16 @@ def test_the_images_last_stage_in_a_bare_debian_root(tmp_path):
     shutil.copy(WHEEL, tmp_path / "dist")
     # This host's own trust in its package servers.
     shutil.copy("/etc/ssl/certs/ca-certificates.crt", tmp_path / "trusted.crt")
-    environment = {**os.environ, "PATH": "/usr/sbin:/usr/bin", "PIP_CERT": "/trusted.crt"}
+    trust = dict.fromkeys(("PIP_CERT", "REQUESTS_CA_BUNDLE"), "/trusted.crt")
+    environment = {**os.environ, **trust, "PATH": "/usr/sbin:/usr/bin"}
     stage = (ROOT / "deploy/Dockerfile").read_text().replace("\\\n", "").rpartition("\nFROM ")[2]
     steps = re.findall(r"^([A-Z]+) (?:--mount=\S+ +)?(.*)", stage, re.MULTILINE)
     for command in (text for kind, text in steps if kind == "RUN"):
         run("chroot", tmp_path, "sh", "-c", command, env=environment)
     image = dict(steps)
     start = [
+        "unshare",
+        f"--mount-proc={tmp_path}/proc",  # As a container has it.
         "chroot",
         f"--userspec={image['USER']}",
         tmp_path,
