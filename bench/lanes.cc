@@ -288,13 +288,11 @@ void TimeIdleServer(Report& report) {
   }
 }
 
-bool UnderMps() { return kernels::GpuCount() > 0 && kernels::ContextName(kGpu) == "mps"; }
-
 // Under MPS, only those that need it.
 std::vector<Placement> Placements() {
   const std::string cpus = "cpu:0,cpu:1,cpu:2,cpu:3,cpu:4,cpu:5,cpu:6,cpu:7";
   if (kernels::GpuCount() == 0) return {{"host client", {}, cpus}};
-  if (UnderMps()) {
+  if (kernels::UnderMps()) {
     return {
         {"polled, under MPS", kGpu, "cuda:0"},
         {.title = "resident, under MPS", .client = kGpu, .devices = "cuda:0", .resident = true}};
@@ -316,7 +314,7 @@ std::vector<Placement> Placements() {
 
 void Lanes(Report& report) {
   for (const Placement& placement : Placements()) TimePlacement(report, placement);
-  if (UnderMps()) return;
+  if (kernels::UnderMps()) return;
   TimeCounting(report);
   TimeIdleServer(report);
 }

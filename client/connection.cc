@@ -31,7 +31,7 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(const proto::Addres
                                                              absl::Duration timeout,
                                                              const Tls& files) {
   // Read for each connection, since certificates are renewed.
-  ASSIGN_OR_RETURN(const Tls pem, files.given() ? proto::ReadPem(files) : Tls());
+  ASSIGN_OR_RETURN(const Tls pem, proto::ReadPem(files));
   std::unique_ptr<Connection> connection(new Connection(address, timeout, pem));
   RETURN_IF_ERROR(connection->link_.Open());
   return std::shared_ptr<Connection>(connection.release(), End);

@@ -131,9 +131,7 @@ std::vector<Finding> ExamineNode() {
   }
   if (kernels::GpuCount() == 0) return findings;
   findings.push_back(
-      Judge("MPS",
-            kernels::ContextName(Device::Cuda(0)) == "mps" ? Detail("in use")
-                                                           : absl::UnavailableError("not in use"),
+      Judge("MPS", kernels::UnderMps() ? Detail("in use") : absl::UnavailableError("not in use"),
             "limited",
             "A server that shares a GPU with its client serves that lane on the CPU. Embed the "
             "server, or start "

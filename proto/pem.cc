@@ -11,6 +11,7 @@
 namespace moeroute::proto {
 
 absl::StatusOr<Tls> ReadPem(Tls files) {
+  if (!files.given()) return files;
   constexpr int kMaxBytes = 1 << 20;
   for (const auto& [name, path, label] :
        {std::tuple("tls_certificate", &files.certificate, "CERTIFICATE-----"),

@@ -6,7 +6,7 @@
 
 namespace moeroute::proto {
 
-// The same, with each file's contents in place of its path.
+// The same, with each file's contents in place of its path. None need be given.
 absl::StatusOr<Tls> ReadPem(Tls files);
 
 }  // namespace moeroute::proto

@@ -62,7 +62,7 @@ absl::StatusOr<ServerOptions> OptionsFromFlags(const std::vector<char*>& argumen
     if (!absl::SimpleAtoi(uid, &options.allow_uids.emplace_back()))
       return Invalid("allow_uids must each be a number, got \"%s\"", absl::CHexEscape(uid));
   }
-  if (options.resident && kernels::ContextName(Device::Cuda(0)) != "mps") {
+  if (options.resident && !kernels::UnderMps()) {
     return Invalid(
         "resident needs MPS or an embedded server, got neither: the kernel would take turns with "
         "its clients, for milliseconds a step");

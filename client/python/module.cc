@@ -77,6 +77,8 @@ CallOptions ToOptions(nb::handle empty, uintptr_t stream, int gpu) {
 Route ToRoute(const nb::dict& values) { return std::get<Route>(ToOperator("Route", values)); }
 
 using TlsFiles = std::array<std::string, 3>;
+Tls ToTls(const TlsFiles& files) { return {files[0], files[1], files[2]}; }
+
 using HeldPlan = Held<Plan<Route>>;
 using HeldRouter = Held<Router>;
 
@@ -117,7 +119,7 @@ void BindRouter(nb::module_& module) {
   module.def("local", [] { return HeldRouter(Router::Local()); });
   module.def("connect", [](const std::string& address, double timeout, const std::string& uuid,
                            const TlsFiles& tls) {
-    const ConnectOptions options = {absl::Seconds(timeout), uuid, {tls[0], tls[1], tls[2]}};
+    const ConnectOptions options = {absl::Seconds(timeout), uuid, ToTls(tls)};
     return HeldRouter(OrRaise(WithoutGil([&] { return Router::Connect(address, options); })));
   });
   // Checks a call and makes its outputs, for another provider to fill.
@@ -223,9 +225,8 @@ void BindServer(nb::module_& module) {
                          const std::vector<std::string>& devices, bool resident,
                          const std::vector<uint32_t>& allow_uids, const TlsFiles& tls,
                          bool insecure, const std::string& metrics, bool expert_metrics) {
-    const ServerOptions options = {
-        listen,   devices, resident,      allow_uids, {tls[0], tls[1], tls[2]},
-        insecure, metrics, expert_metrics};
+    const ServerOptions options = {listen,     devices,  resident, allow_uids,
+                                   ToTls(tls), insecure, metrics,  expert_metrics};
     std::unique_ptr<Server> server = OrRaise(WithoutGil([&] { return Server::Start(options); }));
     const Server& started = *server;
     return nb::make_tuple(HeldServer(OwnServer(std::move(server))), started.addresses(),
@@ -236,7 +237,7 @@ void BindServer(nb::module_& module) {
 absl::StatusOr<std::string> ActivityAsJson(const std::string& address, const Tls& files) {
   RETURN_IF_ERROR(client::RefuseIfForked());
   ASSIGN_OR_RETURN(const proto::Address parsed, proto::Address::Parse(address));
-  ASSIGN_OR_RETURN(const Tls pem, files.given() ? proto::ReadPem(files) : Tls());
+  ASSIGN_OR_RETURN(const Tls pem, proto::ReadPem(files));
   client::Link link(parsed, absl::Seconds(5), pem);
   RETURN_IF_ERROR(link.Open());
   ASSIGN_OR_RETURN(const auto activity,
@@ -253,7 +254,7 @@ absl::StatusOr<std::string> ActivityAsJson(const std::string& address, const Tls
 // For the commands, and for moeroute.ops.
 void BindTools(nb::module_& module) {
   module.def("activity", [](const std::string& address, const TlsFiles& tls) {
-    return OrRaise(WithoutGil([&] { return ActivityAsJson(address, {tls[0], tls[1], tls[2]}); }));
+    return OrRaise(WithoutGil([&] { return ActivityAsJson(address, ToTls(tls)); }));
   });
   module.def(
       "examine",

@@ -82,6 +82,8 @@ std::string ContextName(Device gpu) {
   return absl::StrCat("process-", kName);
 }
 
+bool UnderMps() { return GpuCount() > 0 && ContextName(Device::Cuda(0)) == "mps"; }
+
 DeviceScope::DeviceScope(Device device) {
   if (!device.is_cuda()) return;
   status_ = CheckExists(device);

@@ -37,6 +37,8 @@ absl::StatusOr<GpuInfo> InfoOf(Device gpu);
 // Equal for two processes whose kernels run on this GPU side by side, rather than in turns: "mps"
 // under MPS, and otherwise a name of this process alone.
 std::string ContextName(Device gpu);
+// False without a GPU.
+bool UnderMps();
 
 // Makes a GPU current on this thread, and lets the thread allocate and synchronise without
 // breaking a graph capture elsewhere in the process. Does nothing for the CPU.

@@ -6,7 +6,8 @@ void PrintTo(const Placement& placement, std::ostream* out) { *out << placement.
 
 void Lanes::SetUp() {
   SKIP_WITHOUT_GPUS(std::max(device().cuda_ordinal, GetParam().server.cuda_ordinal) + 1);
-  if (GetParam().resident && !GetParam().embedded && !UnderMps()) GTEST_SKIP() << "needs MPS";
+  if (GetParam().resident && !GetParam().embedded && !kernels::UnderMps())
+    GTEST_SKIP() << "needs MPS";
   StartServer();
   stream_ = OrDie(kernels::NewStream(device()));
   const bool chooses = !device().is_cuda() && GetParam().server.is_cuda();
@@ -36,7 +37,8 @@ void Lanes::StopServer() {
 }
 
 Device Lanes::Serving() {
-  const bool takes_turns = device() == GetParam().server && !GetParam().embedded && !UnderMps();
+  const bool takes_turns =
+      device() == GetParam().server && !GetParam().embedded && !kernels::UnderMps();
   return takes_turns ? Device::Cpu() : GetParam().server;
 }
 

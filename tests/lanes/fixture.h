@@ -26,7 +26,6 @@ class Lanes : public testing::TestWithParam<Placement> {
   void SetUp() override;
   void StartServer();
   static Device device() { return GetParam().device; }
-  static bool UnderMps() { return kernels::GpuCount() > 0 && kernels::ContextName(kGpu) == "mps"; }
   // Where its lanes should be served.
   static Device Serving();
   static ServerOptions OptionsFor(const std::string& address);

@@ -78,8 +78,7 @@ TEST(Resident, IsRefusedWithoutAGpu) {
 }
 
 TEST(Resident, IsRefusedWhereItWouldTakeTurnsWithItsClients) {
-  if (kernels::GpuCount() > 0 && kernels::ContextName(kGpu) == "mps")
-    GTEST_SKIP() << "needs to run without MPS";
+  if (kernels::UnderMps()) GTEST_SKIP() << "needs to run without MPS";
   EXPECT_EQ(Process({ServerProgram(), "--resident", "--listen=127.0.0.1:0"})
                 .AwaitLine("resident needs MPS or an embedded server, got ")
                 .substr(0, 7),

@@ -46,8 +46,7 @@ int Soak(const ServerProcess& server, Device device, int calls) {
 
 TEST(Soak, NoAnswerIsWrongOrLostAndEverythingIsFreed) {
   const Device device = kernels::GpuCount() > 0 ? kGpu : Device::Cpu();
-  if (device.is_cuda() && kernels::ContextName(device) == "mps")
-    GTEST_SKIP() << "needs processes that may be killed: not under MPS";
+  if (kernels::UnderMps()) GTEST_SKIP() << "needs processes that may be killed: not under MPS";
   int calls = 5000;
   if (const char* text = std::getenv("MOEROUTE_SOAK_CALLS")) {
     ASSERT_TRUE(absl::SimpleAtoi(text, &calls)) << "CALLS must be a number, got " << text;

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .. import RouterConfig, local
+from .. import RouterConfig, ops
 from .._results import Topk
 
 KINDS = ("equal", "tied", "different")
@@ -40,16 +40,12 @@ def classify(
     chosen = ids.clamp(0, config.num_experts - 1)
     keys = keys.scatter_add(-1, chosen, rounding * keys.gather(-1, chosen).abs())
     if config.num_expert_group > 1:
-        raised = (
-            local()
-            .grouped_topk(
-                keys,
-                num_expert_group=config.num_expert_group,
-                topk_group=config.topk_group,
-                topk=config.topk,
-                group_score="max" if bias is None else "top2_sum",
-            )
-            .ids
+        _, raised = ops.grouped_topk(
+            keys,
+            num_expert_group=config.num_expert_group,
+            topk_group=config.topk_group,
+            topk=config.topk,
+            group_score="max" if bias is None else "top2_sum",
         )
     else:
         raised = keys.topk(config.topk).indices
