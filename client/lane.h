@@ -19,7 +19,8 @@ class Source;
 }
 
 // One step at a time: a call that overlaps another thread's is refused. On a GPU its calls only
-// queue kernels, in order even across streams, and can be captured into a graph.
+// queue kernels, in order even across streams, and can be captured into a graph; keep the lane for
+// as long as that graph.
 class Lane {
  public:
   // `router` is connected over a Unix socket, and made the plans.

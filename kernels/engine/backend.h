@@ -37,6 +37,9 @@ class Backend {
 
   // Runs what PipelineOf() gave. On a GPU, OK means queued.
   virtual absl::Status Launch(Pipeline pipeline, Stream stream) = 0;
+  virtual absl::Status LaunchIn(ScratchLender /*lend*/, const Pipeline& pipeline, Stream stream) {
+    return Launch(pipeline, stream);
+  }
 
   // A copy of a host tensor on this device. Waits for no caller's stream, so it works under
   // capture.

@@ -48,7 +48,10 @@ class CudaBackend : public Backend {
   }
 
   absl::Status Launch(Pipeline pipeline, Stream stream) override {
-    const auto lend = [&](size_t bytes) { return scratch_.Take(bytes, stream); };
+    return LaunchIn([&](size_t bytes) { return scratch_.Take(bytes, stream); }, pipeline, stream);
+  }
+
+  absl::Status LaunchIn(ScratchLender lend, const Pipeline& pipeline, Stream stream) override {
     return OnDevice(device_, [&] { return LaunchStages(pipeline, stream, lend); });
   }
 
@@ -63,7 +66,7 @@ class CudaBackend : public Backend {
   }
 
   absl::Status LaunchCall(const Operator& op, Stream stream, ScratchLender lend) {
-    ASSIGN_OR_RETURN(Pipeline pipeline, PipelineOf(op));
+    ASSIGN_OR_RETURN(const Pipeline pipeline, PipelineOf(op));
     return LaunchStages(pipeline, stream, lend);
   }
 
@@ -82,7 +85,7 @@ class CudaBackend : public Backend {
     size_t bytes;
   };
 
-  absl::Status LaunchStages(Pipeline& pipeline, Stream stream, ScratchLender lend) {
+  absl::Status LaunchStages(Pipeline pipeline, Stream stream, ScratchLender lend) {
     const Queue queue = {gpu_, stream};
     const ScratchLayout layout(pipeline);
     std::shared_ptr<void> scratch;

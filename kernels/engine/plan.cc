@@ -171,10 +171,12 @@ absl::Status Plan::Lower(const Route& call, LoweredCall& lowered) {
   return LowerLocked(call, lowered);
 }
 
-absl::Status Plan::Repeat(const Route& call, LoweredCall& lowered, Stream stream) {
+absl::Status Plan::Repeat(const Route& call, LoweredCall& lowered, Stream stream,
+                          std::optional<ScratchLender> lend) {
   const std::shared_lock lock(mutex_);
   RETURN_IF_ERROR(LowerLocked(call, lowered));
-  return lowered.backend->Launch(lowered.pipeline, stream);
+  return lend ? lowered.backend->LaunchIn(*lend, lowered.pipeline, stream)
+              : lowered.backend->Launch(lowered.pipeline, stream);
 }
 
 absl::Status Plan::LoadOnto(Device device) {

@@ -38,7 +38,8 @@ class Plan {
 
   // Runs a call that has all its tensors, on one device. It is checked and lowered into `lowered`
   // only the first time, and after an update.
-  absl::Status Repeat(const Route& call, LoweredCall& lowered, Stream stream);
+  absl::Status Repeat(const Route& call, LoweredCall& lowered, Stream stream,
+                      std::optional<ScratchLender> lend);
   // The same without running it, for a GPU: there the constants keep their addresses, so the
   // pipeline outlasts updates.
   absl::Status Lower(const Route& call, LoweredCall& lowered);

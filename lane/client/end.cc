@@ -1,5 +1,6 @@
 #include "lane/client/end.h"
 
+#include <bit>
 #include <cstdlib>
 
 #include "kernels/engine/tensor_memory.h"
@@ -12,7 +13,7 @@ namespace moeroute::lane {
 namespace {
 
 memory::Reaper& TheReaper() {
-  // It stops before CUDA does, but a graph may hand it memory even after that.
+  // It stops before CUDA does, but a lane may hand it memory even after that.
   static memory::Reaper* const kReaper = [] {
     std::atexit([] {
       if (transport::RefuseIfForked().ok()) kReaper->Stop();
@@ -38,14 +39,15 @@ absl::StatusOr<std::unique_ptr<End>> End::Open(Device device) {
     ASSIGN_OR_RETURN(end->gpu_, kernels::InfoOf(device));
     for (const cudaError_t error : {LoadCallKernels(), LoadSmallStepKernel(end->gpu_)})
       RETURN_IF_ERROR(kernels::CudaStatus(error, "loading the kernels"));
-    ASSIGN_OR_RETURN(end->order_, StreamOrder::Create(FreedLater(end->kept_)));
+    ASSIGN_OR_RETURN(end->order_, StreamOrder::Create());
+    end->held_ = FreedLater(end->kept_);
     return absl::OkStatus();
   }));
   return end;
 }
 
 End::~End() {
-  kept_ = nullptr;  // On a GPU the order has it too.
+  kept_ = nullptr;  // So that held_ is the last.
   const kernels::DeviceScope scope(device_);
   if (order_) order_->Drain().IgnoreError();
   order_.reset();
@@ -57,7 +59,7 @@ absl::StatusOr<memory::Region> End::Reach(const memory::Region& region) {
   return seen;
 }
 
-absl::StatusOr<memory::Region> End::Allocate(int64_t bytes) {
+absl::StatusOr<memory::Region> End::Allocate(int64_t bytes, bool zeros) {
   constexpr int64_t kRow = 256;
   const Tensor shape = Tensor::Matrix(DType::kUint8, bytes / kRow + 1, kRow);
   ASSIGN_OR_RETURN(const Tensor tensor, kernels::Allocate(shape, device_));
@@ -66,15 +68,25 @@ absl::StatusOr<memory::Region> End::Allocate(int64_t bytes) {
     std::memset(tensor.data, 0, bytes);
     return region;
   }
+  region.data = FreedLater(region.data);
+  Keep(region.data);
+  if (!zeros) return region;
   ASSIGN_OR_RETURN(const std::shared_ptr<CUstream_st> stream, kernels::NewStream(device_));
   RETURN_IF_ERROR(kernels::OnDevice(device_, [&] {
     return kernels::CudaStatus(cudaMemsetAsync(tensor.data, 0, bytes, stream.get()),
                                "clearing GPU memory");
   }));
   RETURN_IF_ERROR(kernels::Synchronize(device_, stream.get()));
-  region.data = FreedLater(region.data);
-  Keep(region.data);
   return region;
+}
+
+absl::StatusOr<std::shared_ptr<void>> End::Scratch(size_t bytes) {
+  if (bytes > scratch_.size) {
+    // Graphs may still use the smaller ones.
+    ASSIGN_OR_RETURN(scratch_,
+                     Allocate(static_cast<int64_t>(std::bit_ceil(bytes)), /*zeros=*/false));
+  }
+  return scratch_.data;
 }
 
 absl::Status End::InOrder(Stream stream, absl::FunctionRef<absl::Status()> calls) {

@@ -22,7 +22,7 @@ class End {
   Device device() const { return device_; }
   kernels::Queue queue(Stream stream) const { return {gpu_, stream}; }
 
-  // For as long as any call may run, which in a graph may be longer than this lives.
+  // For as long as this lives, and its calls that were not captured run.
   void Keep(std::shared_ptr<void> memory) { kept_->push_back(std::move(memory)); }
   // Where the device sees a region, which is kept.
   template <class T>
@@ -30,8 +30,11 @@ class End {
     ASSIGN_OR_RETURN(const memory::Region seen, Reach(region));
     return seen.as<T>();
   }
-  // Zeros. On a GPU they are kept.
-  absl::StatusOr<memory::Region> Allocate(int64_t bytes);
+  // On a GPU it is kept.
+  absl::StatusOr<memory::Region> Allocate(int64_t bytes, bool zeros = true);
+  // A call's temporary memory. The engine's would tie a CUDA user object to a graph. Such a graph's
+  // launch waits once about 56 are queued, and locks an embedded server out while it does.
+  absl::StatusOr<std::shared_ptr<void>> Scratch(size_t bytes);
 
   // Runs `calls`, which perform calls on `stream`, after the earlier ones.
   absl::Status InOrder(Stream stream, absl::FunctionRef<absl::Status()> calls);
@@ -62,6 +65,8 @@ class End {
   kernels::GpuInfo gpu_;
   std::shared_ptr<std::vector<std::shared_ptr<void>>> kept_ =
       std::make_shared<std::vector<std::shared_ptr<void>>>();
+  std::shared_ptr<void> held_;  // On a GPU the same, to be freed later.
+  memory::Region scratch_;
   std::optional<StreamOrder> order_;
 };
 

@@ -141,7 +141,8 @@ absl::Status Owner::RunUnlessServed(const Frame& frame, Stream stream) const {
   // A merged step's row numbers say which rows are live.
   const int32_t* const live =
       rings_.empty() || channel_.falls_back_to_no_rows ? &state.live : nullptr;
-  if (end_->device().is_cuda()) return frame.Run(stream, live, &state.runs_here);
+  const auto lend = [&](size_t bytes) { return end_->Scratch(bytes); };
+  if (end_->device().is_cuda()) return frame.Run(stream, live, &state.runs_here, lend);
   return state.runs_here != 0 ? frame.Run(stream, live) : absl::OkStatus();
 }
 

@@ -8,12 +8,11 @@
 
 namespace moeroute::lane {
 
-// Keeps a lane's calls in order whichever streams they come on, and its memory alive for as long as
-// any of their kernels may run. With its GPU current, from one thread at a time.
+// Keeps a lane's calls in order whichever streams they come on. With its GPU current, from one
+// thread at a time.
 class StreamOrder {
  public:
-  // Each graph that captures a call gets a copy of `memory`, which it may drop on any thread.
-  static absl::StatusOr<StreamOrder> Create(std::shared_ptr<void> memory);
+  static absl::StatusOr<StreamOrder> Create();
 
   // `call` queues kernels on `stream`. Calls in different graphs, or in and out of one, are for the
   // user to order.
@@ -31,9 +30,6 @@ class StreamOrder {
 
   StreamOrder() = default;
 
-  absl::Status GiveMemoryTo(cudaGraph_t graph) const;
-
-  std::shared_ptr<void> memory_;
   LastCall eager_;
   LastCall captured_;
 };

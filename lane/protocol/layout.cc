@@ -30,10 +30,11 @@ absl::StatusOr<ArrayShape> TokenShape(int64_t hidden_size, DType dtype, int64_t 
   return ArrayShape{dtype, 2, static_cast<int32_t>(hidden_size), true};
 }
 
-absl::Status Frame::Run(Stream stream, const int32_t* live_rows, const int32_t* only_if) const {
+absl::Status Frame::Run(Stream stream, const int32_t* live_rows, const int32_t* only_if,
+                        std::optional<kernels::ScratchLender> lend) const {
   lowered.live_rows = live_rows;
   lowered.only_if = only_if;
-  return plan->Repeat(call, lowered, stream);
+  return plan->Repeat(call, lowered, stream, lend);
 }
 
 absl::StatusOr<const kernels::Pipeline*> Frame::Lower(const int32_t* live_rows) const {

@@ -33,7 +33,8 @@ absl::StatusOr<ArrayShape> TokenShape(int64_t hidden_size, DType dtype, int64_t 
 struct Frame {
   // Routes the inputs into the outputs. The pointers are the device's, and may be null. `only_if`
   // is as in Pipeline::RunOnlyIf().
-  absl::Status Run(Stream stream, const int32_t* live_rows, const int32_t* only_if = nullptr) const;
+  absl::Status Run(Stream stream, const int32_t* live_rows, const int32_t* only_if = nullptr,
+                   std::optional<kernels::ScratchLender> lend = std::nullopt) const;
   // What that would run on a GPU.
   absl::StatusOr<const kernels::Pipeline*> Lower(const int32_t* live_rows) const;
 

@@ -116,7 +116,7 @@ TEST_P(Lanes, CloseWithoutWaitingForOtherStreams) {
   EXPECT_TRUE(hold.holds());
 }
 
-TEST_P(Lanes, CloseDuringACaptureAndBeforeTheirOwnGraph) {
+TEST_P(Lanes, CloseDuringAnothersCapture) {
   SKIP_ON_THE_HOST();
   std::optional closing = Open();
   EXPECT_EQ(Step(*closing, Inputs(4)), "");
@@ -130,8 +130,6 @@ TEST_P(Lanes, CloseDuringACaptureAndBeforeTheirOwnGraph) {
     absl::SleepFor(absl::Milliseconds(100));  // Its memory is freed meanwhile.
     outputs = OrDie(lane->Wait(stream_.get()));
   });
-  lane.reset();
-  absl::SleepFor(absl::Milliseconds(100));
   graph.Launch();
   EXPECT_EQ(Difference(outputs, prototype_, inputs), "");
 }

@@ -123,3 +123,21 @@ def test_a_merged_lane_names_a_source_that_is_missing(remote):
 def test_bad_options(remote, options, message):
     with pytest.raises(ValueError, match=message):
         remote.lane(**{"plans": [remote.plan(CONFIG)], "max_tokens": 4, **options})
+
+
+@pytest.mark.usefixtures("gpu")
+def test_an_embedded_server_serves_queued_replays_of_a_step_that_needs_temporary_memory(tmp_path):
+    hidden = torch.randn(300, 128, device="cuda")
+    with (
+        moeroute.serve(f"unix:{tmp_path}/s") as server,
+        moeroute.connect(server.addresses[0]) as router,
+    ):
+        plan = router.plan(CONFIG, gate_weight=torch.randn(64, 128), block_size=8)
+        with router.lane([plan], max_tokens=300, device=hidden.device, timeout_ms=2000) as lane:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                lane.route(plan, hidden_states=hidden)
+            for _ in range(100):
+                graph.replay()
+            torch.cuda.synchronize()
+            assert (lane.stats().served, lane.stats().fallbacks) == (100, 0)

@@ -35,7 +35,7 @@ class Lane:
     """One step at a time: a call that overlaps another thread's is refused. See `Router.lane`.
 
     On a GPU its calls only queue kernels on torch's current stream, and can be captured into a
-    graph.
+    graph. Keep the lane open for as long as that graph.
     """
 
     def __init__(self, native: _native.Lane, gpu: int, as_torch: bool) -> None:
