@@ -7,6 +7,7 @@ and torch. A peer that is not installed is left out, and said to be.
 import argparse
 import functools
 import itertools
+import statistics
 
 import torch
 from gate_chains import CHAINS, SHAPES, Chain, Shape
@@ -14,6 +15,7 @@ from peers import CALLS, label_of, print_table, time_call
 from torch import Tensor
 
 TOKENS = (1, 16, 64, 128, 1024, 4096)
+GRAPHS = 5  # Two captures of the same calls can differ by a microsecond a layer.
 
 
 def time_layers(chain: Chain | None, hidden: Tensor, weights: Tensor, cache: Tensor) -> float:
@@ -25,7 +27,7 @@ def time_layers(chain: Chain | None, hidden: Tensor, weights: Tensor, cache: Ten
             chain(normed, next(layers))
 
     layer()  # Some kernels are compiled at their first call.
-    return time_call(layer, before_each=cache.zero_)
+    return statistics.median(time_call(layer, before_each=cache.zero_) for _ in range(GRAPHS))
 
 
 def shared_experts(ids: Tensor, expected: Tensor) -> float:

@@ -2,7 +2,10 @@ load("@rules_cc//cc:defs.bzl", "cc_library")
 
 cc_library(
     name = "launch",
-    hdrs = ["gpu.h"],
+    hdrs = [
+        "driver.h",
+        "gpu.h",
+    ],
     textual_hdrs = glob(["*.cuh"]),
     visibility = ["//:kernels_and_above"],
     deps = ["@conda//:cudart"],

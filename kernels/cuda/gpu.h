@@ -9,6 +9,7 @@ struct GpuInfo {
   int multiprocessors = 0;
   int max_shared_bytes = 0;   // A block.
   bool has_clusters = false;  // And programmatic dependent launch: sm_90 and later.
+  bool is_hopper = false;     // sm_90, which alone runs code for sm_90a.
 };
 
 // Where to launch. The GPU must be the current one.

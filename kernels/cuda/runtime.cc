@@ -20,12 +20,6 @@ absl::Status CheckExists(Device gpu) {
 
 }  // namespace
 
-void* DriverFunction(const char* name) {
-  void* address = nullptr;
-  cudaGetDriverEntryPointByVersion(name, &address, 12000, cudaEnableDefault);
-  return address;
-}
-
 absl::Status CudaStatus(cudaError_t error, std::string_view doing) {
   if (error == cudaSuccess) return absl::OkStatus();
   return Failure(error == cudaErrorMemoryAllocation, doing, cudaGetErrorString(error));
@@ -67,7 +61,8 @@ absl::StatusOr<GpuInfo> InfoOf(Device gpu) {
   }
   return GpuInfo{.multiprocessors = properties.multiProcessorCount,
                  .max_shared_bytes = static_cast<int>(properties.sharedMemPerBlockOptin),
-                 .has_clusters = properties.major >= 9};
+                 .has_clusters = properties.major >= 9,
+                 .is_hopper = properties.major == 9};
 }
 
 std::string KindOf(Device device) {

@@ -1,27 +1,16 @@
 // CUDA calls as statuses. Nothing here needs a driver until it is called for a GPU.
 #pragma once
 
-#include <cuda.h>
-#include <cuda_runtime_api.h>
-
 #include <memory>
 #include <string>
 #include <string_view>
 
+#include "kernels/cuda/driver.h"
 #include "kernels/cuda/gpu.h"
 #include "kernels/status.h"
 #include "kernels/tensor.h"
 
-// A function of the driver, which is not linked in. Use it only inside OnDevice() for a GPU.
-#define MOEROUTE_DRIVER(function)                                                 \
-  ([] {                                                                           \
-    static void* const kAddress = ::moeroute::kernels::DriverFunction(#function); \
-    return reinterpret_cast<decltype(&(function))>(kAddress);                     \
-  }())
-
 namespace moeroute::kernels {
-
-void* DriverFunction(const char* name);
 
 // `doing` starts the message, as in "allocating scratch memory".
 absl::Status CudaStatus(cudaError_t error, std::string_view doing);

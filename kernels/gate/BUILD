@@ -39,5 +39,16 @@ cuda_library(
     name = "cuda",
     srcs = ["product_cuda.cu"],
     hdrs = ["product_cuda.h"],
+    deps = [
+        ":hopper",
+        ":tiles",
+    ],
+)
+
+cuda_library(
+    name = "hopper",
+    srcs = ["hopper_cuda.cu"],
+    hdrs = ["hopper_cuda.h"],
+    gencode = ["arch=compute_90a,code=sm_90a"],
     deps = [":tiles"],
 )

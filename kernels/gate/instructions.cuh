@@ -28,17 +28,4 @@ __device__ __forceinline__ void PrefetchToL2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
 }
 
-// The two halves of a barrier that says no more than that the cluster's blocks have all started.
-__device__ __forceinline__ void AnnounceStart() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.arrive.relaxed;");
-#endif
-}
-
-__device__ __forceinline__ void AwaitOthersStart() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.wait;" ::: "memory");
-#endif
-}
-
 }  // namespace moeroute::kernels

@@ -43,6 +43,19 @@ struct NarrowOperands {
     return BitsAs<uint4>(LoadPiece<kAligned, uint16_t>(array.data, first, count));
   }
 
+  // Hopper's other kernel gives each instruction 16 neighbouring columns, so this one must too.
+  // Their order within the instruction makes no difference.
+  static __device__ __forceinline__ Piece Arranged(const Piece& piece) {
+#if __CUDA_ARCH__ == 900
+    const bool early = Lane() % 4 < 2;
+    const uint32_t x = __shfl_xor_sync(kAllLanes, early ? piece.z : piece.x, 2);
+    const uint32_t y = __shfl_xor_sync(kAllLanes, early ? piece.w : piece.y, 2);
+    return early ? Piece{piece.x, piece.y, x, y} : Piece{x, y, piece.z, piece.w};
+#else
+    return piece;
+#endif
+  }
+
   static __device__ __forceinline__ void Multiply(float4& sums, const Piece& upper,
                                                   const Piece& lower, const Piece& token) {
     MultiplyAdd<kType>(sums, {upper.x, upper.y}, {lower.x, lower.y}, {token.x, token.y});
@@ -69,6 +82,8 @@ struct WideOperands {
       piece.at[i] = half ? WidenFloat16(narrow.at[i]) : WidenBfloat16(narrow.at[i]);
     return piece;
   }
+
+  static __device__ __forceinline__ Piece Arranged(const Piece& piece) { return piece; }
 
   static __device__ __forceinline__ void Multiply(float4& sums, const Piece& upper,
                                                   const Piece& lower, const Piece& token) {
