@@ -26,11 +26,15 @@ struct SortingNetwork {
   int high[192] = {};
 };
 
+__device__ __forceinline__ void OrderPair(int32_t& first, int32_t& second) {
+  const int32_t larger = max(first, second);
+  second = min(first, second);
+  first = larger;
+}
+
 template <int kLow, int kHigh>
 __device__ __forceinline__ void OrderPair(int32_t* keys) {
-  const int32_t larger = max(keys[kLow], keys[kHigh]);
-  keys[kHigh] = min(keys[kLow], keys[kHigh]);
-  keys[kLow] = larger;
+  OrderPair(keys[kLow], keys[kHigh]);
 }
 
 template <int kSize, int... kSteps>
@@ -43,6 +47,20 @@ __device__ __forceinline__ void RunNetwork(int32_t* keys, std::integer_sequence<
 template <int kSize>
 __device__ __forceinline__ void SortDescending(int32_t (&keys)[kSize]) {
   RunNetwork<kSize>(keys, std::make_integer_sequence<int, SortingNetwork(kSize).size>());
+}
+
+// Of two sorted runs, whose size is a power of two, leaves the larger half in `best`, sorted.
+template <int kSize>
+__device__ __forceinline__ void KeepBest(int32_t (&best)[kSize], const int32_t (&others)[kSize]) {
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) best[i] = max(best[i], others[kSize - 1 - i]);
+#pragma unroll
+  for (int gap = kSize / 2; gap > 0; gap /= 2) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      if ((i & gap) == 0) OrderPair(best[i], best[i | gap]);
+    }
+  }
 }
 
 }  // namespace moeroute::kernels

@@ -23,7 +23,10 @@ struct SelectTuning {
 
   constexpr bool specialised() const { return scoring != ScoringFunc::kNone; }
   // At least so many must fit, which bounds a thread's registers.
-  constexpr int warps_per_multiprocessor() const { return per_lane <= 8 ? 32 : 16; }
+  constexpr int warps_per_multiprocessor(int rows_a_warp) const {
+    if (rows_a_warp > 1 && per_lane > 4 && scoring == ScoringFunc::kSoftmax) return 20;
+    return per_lane <= 8 ? 32 : 16;
+  }
 };
 
 // A call gets the first row that fits it.
@@ -53,6 +56,10 @@ inline constexpr auto kSelectTunings = [] {
 }();
 
 inline constexpr int kSelectWarpsPerBlock = 4;
+
+// A large batch is bound by its instructions, and there are fewer if a warp takes several rows.
+inline constexpr int kLeastNarrowRows = 4096;
+inline constexpr int kMostNarrowPicks = 8;
 
 // How a row is dealt to the lanes of a warp. Each group of experts gets the same power of two of
 // lanes, and each lane a run of consecutive experts, so lanes are in the order of expert ids.

@@ -21,14 +21,16 @@ struct Tuned {
     if constexpr (kCopy.specialised()) __builtin_assume(args.topk <= kWarpSize);
   }
 
-  // The warp writes the row that `selector` was made for. `id_copy` is as RowWriter's.
-  static __device__ __forceinline__ void Write(const SelectArgs& args, Row& selector, int row,
+  // Each kLanes lanes write a row that `selector` was made for. `id_copy` is as RowWriter's.
+  template <int kLanes = kWarpSize, class Selector>
+  static __device__ __forceinline__ void Write(const SelectArgs& args, Selector& selector, int row,
                                                int32_t* id_copy) {
     const RowWriter out(args, row, row < LiveRows(args.live_rows, args.rows), id_copy);
     selector.Write(out);
     if (MOEROUTE_RARELY(args.topk < args.columns)) {
 #pragma unroll 1
-      for (int slot = args.topk + Lane(); slot < args.columns; slot += kWarpSize) out.Shared(slot);
+      for (int slot = args.topk + Lane() % kLanes; slot < args.columns; slot += kLanes)
+        out.Shared(slot);
     }
   }
 };

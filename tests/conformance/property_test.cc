@@ -66,6 +66,39 @@ TEST_P(Conformance, ExpertCountsAroundEachSelectionKernel) {
   }
 }
 
+// A warp of a large batch has several rows, which may each need something else.
+TEST(LargeBatches, KeepEachRowsOwnRulesOnTheGpu) {
+  SKIP_WITHOUT_GPUS(1);
+  constexpr int64_t kRows = kernels::kLeastNarrowRows + 1;
+  Random random(5);
+  for (const kernels::SelectTuning& tuning : kernels::kSelectTunings) {
+    if (!tuning.specialised()) continue;
+    const bool on_logits = tuning.ranking == kernels::SelectTuning::kOnLogits;
+    const int64_t most_groups = tuning.ranking == kernels::SelectTuning::kGrouped ? 8 : 1;
+    for (const auto& [eighths, topk, dtype] :
+         {std::tuple(8, 8, DType::kBfloat16), {6, 5, DType::kFloat32}, {5, 1, DType::kFloat16}}) {
+      const int64_t experts = int64_t{4} * eighths * tuning.per_lane;
+      const int64_t groups = std::min<int64_t>(most_groups, eighths);
+      Model model = {"", {experts, topk, groups, (groups + 1) / 2, tuning.scoring}, !on_logits};
+      model.config.renormalize = topk > 1;
+      model.config.select_on_logits = on_logits;
+      Route op = RouteFor(model, kRows, dtype, random);
+      for (const double value : {0.0, 50.0, double{NAN}, double{INFINITY}, -double{INFINITY}}) {
+        for (const int64_t count : {int64_t{1}, experts / 2, experts - 3, experts}) {
+          const auto row = static_cast<int64_t>(random() % kRows);
+          for (int64_t e = 0; e < count; ++e) Set(op.logits, row, experts - 1 - e, value);
+        }
+      }
+      if (topk < 8) op.live_rows = VectorOf({kRows - 6}, DType::kInt32);
+      const Route expected = {.out = OrDie(Router::Local().Run(op))};
+      Operator placed = CopiedTo(kGpu, op);
+      ASSERT_OK(RunOn(Router::Local(), placed));
+      EXPECT_EQ(FirstDifference(placed, expected), "")
+          << "tuning " << &tuning - kernels::kSelectTunings.data() << ", top " << topk;
+    }
+  }
+}
+
 TEST_P(Conformance, RowCountsAroundEachRouteKernel) {
   Generator generate(3);
   for (const int64_t most : kernels::kRouteThresholds) {
