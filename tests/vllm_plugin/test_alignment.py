@@ -71,6 +71,17 @@ def test_there_is_no_alignment_where_vllm_skips_it(pair):
     assert "alignment" in vllm_plugin.report()[pair.ours.layer_name]["taken"]
 
 
+def test_the_count_of_a_skipped_alignment_is_filled_once_for_each_block_size(pair, monkeypatch):
+    filled, full = [], torch.full
+    monkeypatch.setattr(
+        torch, "full", lambda *given, **named: filled.append(given[1]) or full(*given, **named)
+    )
+    for size in (64, 128, 64, 128):
+        with blocks_of(size):
+            pair.step(2)
+    assert filled == [256, 256, 512, 512, 256, 512]  # The stock layer fills it at every step.
+
+
 def test_it_is_not_used_for_another_block_size(pair):
     with blocks_of(16):
         assert [pair.step(9), pair.step(9)] == [APART, TOGETHER]

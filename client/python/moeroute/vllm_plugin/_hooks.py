@@ -7,6 +7,7 @@ It has none for the alignment. So no class is exchanged here, and these are wrap
     a runner's _forward_impl    to see its step, and to stand in for its gate
     a router's _compute_routing capture, expert placement and the ids' dtype stay around it
     moe_align_block_size        as the Triton experts call it, and only within such a step
+    _prepare_expert_assignment  likewise, to spare a launch where it skips the alignment
 """
 
 import functools
@@ -26,6 +27,7 @@ from vllm.v1.worker.worker_base import WorkerBase
 
 from . import _settings, refresh, report
 from ._alignment import Blocks
+from ._layer import can_wait
 from ._runner import Service, Step
 
 _LOG = logging.getLogger(_settings.LOGGER)
@@ -118,6 +120,28 @@ def _aligning(stock: Callable[..., Any]) -> Callable[..., Any]:
     return align
 
 
+def _assigning(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Where it skips the alignment, vLLM fills a new tensor with a count that never changes."""
+    counts: dict[Any, Tensor] = {}
+
+    @functools.wraps(stock)
+    def assign(topk_ids: Tensor, config: dict[str, Any], *more: Any, **options: Any) -> Any:
+        step = _THREAD.step
+        if step is None or step.service.mode != "local":
+            return stock(topk_ids, config, *more, **options)
+        others = (*more, *options.items())
+        has_tensors = any(isinstance(each, Tensor) for each in (*more, *options.values()))
+        key = None if has_tensors else (topk_ids.shape, topk_ids.device, repr((config, others)))
+        if key in counts:
+            return None, topk_ids.view(-1), counts[key]
+        sorted_ids, _, count = assignment = stock(topk_ids, config, *more, **options)
+        if key and sorted_ids is None and can_wait(count):
+            counts[key] = count.cpu().to(count.device)  # So that it is there for every stream.
+        return assignment
+
+    return assign
+
+
 def _misfit(owner: Any, name: str, parameters: str) -> str:
     """Why it cannot be wrapped, if so. `parameters` may end with dots."""
     function = getattr(owner, name, None)
@@ -151,4 +175,8 @@ def install(mode: str) -> None:
             _LOG.warning("moeroute leaves the alignment, as it does not fit this vLLM: %s", reason)
         else:
             module.moe_align_block_size = _aligning(module.moe_align_block_size)
+        if reason := _misfit(module, "_prepare_expert_assignment", "topk_ids, config, ..."):
+            _LOG.warning("moeroute leaves a launch, as it does not fit this vLLM: %s", reason)
+        else:
+            module._prepare_expert_assignment = _assigning(module._prepare_expert_assignment)
     _LOG.info("moeroute routes MoE layers in %s mode", mode)
