@@ -123,7 +123,8 @@ def unhooked(monkeypatch):
     monkeypatch.delattr(WorkerBase, "moeroute_report")
     monkeypatch.setattr(MoERunner, "__init__", MoERunner.__init__.__wrapped__)
     for module in (fused_moe, triton_moe):
-        monkeypatch.setattr(module, "moe_align_block_size", module.moe_align_block_size.__wrapped__)
+        for name in ("moe_align_block_size", "_prepare_expert_assignment"):
+            monkeypatch.setattr(module, name, getattr(module, name).__wrapped__)
 
 
 @pytest.mark.usefixtures("unhooked")
