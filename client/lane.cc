@@ -109,12 +109,13 @@ absl::Status Lane::Expect(const Plan<Route>& plan, std::span<const int64_t> rows
 }
 
 absl::Status Lane::Expect(const std::optional<Plan<Route>>& plan, std::span<const int64_t> rows,
-                          const StepName& name, Stream stream) const {
+                          const StepName& name, Stream stream,
+                          std::optional<int64_t> block_size) const {
   std::optional<uint32_t> place;
   if (plan) {
     ASSIGN_OR_RETURN(place, parts_->PlaceOf(*plan));
   }
-  return parts_->owner->Expect(place, rows, name, stream);
+  return parts_->owner->Expect(place, rows, name, stream, block_size);
 }
 
 absl::StatusOr<Route::Outputs> Lane::Wait(Stream stream) const {
@@ -137,6 +138,8 @@ absl::StatusOr<std::string> Lane::Ticket(int64_t source) const {
   return Invalid("source must be at least 0 and below the lane's sources (%d), got %d",
                  sources.size(), source);
 }
+
+void Lane::GiveUp() const { parts_->owner->GiveUp(); }
 
 LaneStats Lane::stats() const { return parts_->owner->stats(); }
 

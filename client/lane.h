@@ -37,9 +37,11 @@ class Lane {
   // For a merged lane, in place of Submit(): how many rows each source has in the step.
   absl::Status Expect(const Plan<Route>& plan, std::span<const int64_t> rows,
                       Stream stream = nullptr) const;
-  // The same for a step with a name. An exchange's step may have no plan.
+  // The same for a step with a name. An exchange's step may have no plan. `block_size` is at most
+  // the plan's, and replaces it for this step; 0 leaves the alignment out.
   absl::Status Expect(const std::optional<Plan<Route>>& plan, std::span<const int64_t> rows,
-                      const StepName& name, Stream stream = nullptr) const;
+                      const StepName& name, Stream stream = nullptr,
+                      std::optional<int64_t> block_size = std::nullopt) const;
   // The outputs are the lane's own, and valid until its next Wait(). An exchange's have the
   // sources' hidden_states.
   absl::StatusOr<Route::Outputs> Wait(Stream stream = nullptr) const;
@@ -52,7 +54,9 @@ class Lane {
   // The secret by which a source joins a merged lane.
   absl::StatusOr<std::string> Ticket(int64_t source) const;
 
-  // From any thread, at any time.
+  // From any thread, at any time. No wait, begun or to come, waits for a source any longer.
+  void GiveUp() const;
+  // Likewise.
   LaneStats stats() const;
 
  private:

@@ -4,6 +4,7 @@
 #include <absl/time/time.h>
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -32,6 +33,8 @@ struct LaneOptions {
   int64_t hidden_size = 0;
   DType hidden_dtype = DType::kBfloat16;
   absl::Duration reply_timeout = absl::Seconds(10);  // How long its sources wait for the output.
+  // How long a merged lane waits for its sources. If it is given, `timeout` starts after that wait.
+  std::optional<absl::Duration> source_timeout;
 };
 
 // Which step of a merged lane a call is for.

@@ -1,6 +1,7 @@
 #include "client/python/lanes.h"
 
 #include <absl/strings/strip.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -74,14 +75,14 @@ void BindLane(nb::module_& module) {
       .def(
           "expect",
           [](const HeldLane& self, const HeldPlan* plan, const std::vector<int64_t>& rows,
-             nb::handle step, int64_t layer, uintptr_t stream) {
+             nb::handle step, int64_t layer, uintptr_t stream, std::optional<int64_t> block_size) {
             const StepName name = ToName(step, layer);
             Raise(OnOpen(self, [&](const Lane& lane) {
               return lane.Expect(plan != nullptr ? plan->value : std::nullopt, rows, name,
-                                 ToStream(stream));
+                                 ToStream(stream), block_size);
             }));
           },
-          nb::arg().none(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
+          nb::arg().none(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg().none())
       .def("wait",
            [](const HeldLane& self, uintptr_t stream, nb::handle view) {
              const auto wait = [&](const Lane& lane) { return lane.Wait(ToStream(stream)); };
@@ -106,6 +107,10 @@ void BindLane(nb::module_& module) {
            [](const HeldLane& self, int64_t source) {
              return OrRaise(OnOpen(self, [&](const Lane& lane) { return lane.Ticket(source); }));
            })
+      .def("give_up",
+           [](const HeldLane& self) {
+             if (self.value) self.value->GiveUp();
+           })
       .def("stats",
            [](const HeldLane& self) {
              const LaneStats stats = OnOpen(self, [](const Lane& lane) { return lane.stats(); });
@@ -117,19 +122,21 @@ void BindLane(nb::module_& module) {
   module.def("open_lane", [](const HeldRouter& router, const std::vector<const HeldPlan*>& held,
                              int64_t max_tokens, int gpu, double timeout_ms, bool local,
                              int64_t sources, bool pinned, int64_t hidden_size,
-                             nb::handle hidden_dtype, double reply_timeout_ms) {
+                             nb::handle hidden_dtype, double reply_timeout_ms,
+                             std::optional<double> source_timeout_ms) {
     std::vector<Plan<Route>> plans;
     plans.reserve(held.size());
     for (const HeldPlan* plan : held) plans.push_back(*plan->value);
-    const LaneOptions options = {max_tokens,
-                                 Device{gpu},
-                                 absl::Milliseconds(timeout_ms),
-                                 local ? OnTimeout::kLocal : OnTimeout::kInvalid,
-                                 sources,
-                                 pinned,
-                                 hidden_size,
-                                 ToDType("hidden_dtype", hidden_dtype),
-                                 absl::Milliseconds(reply_timeout_ms)};
+    LaneOptions options = {max_tokens,
+                           Device{gpu},
+                           absl::Milliseconds(timeout_ms),
+                           local ? OnTimeout::kLocal : OnTimeout::kInvalid,
+                           sources,
+                           pinned,
+                           hidden_size,
+                           ToDType("hidden_dtype", hidden_dtype),
+                           absl::Milliseconds(reply_timeout_ms)};
+    if (source_timeout_ms) options.source_timeout = absl::Milliseconds(*source_timeout_ms);
     return HeldLane(OrRaise(WithoutGil([&] { return Lane::Open(*router.value, plans, options); })));
   });
 }

@@ -159,6 +159,9 @@ void BindTools(nb::module_& module) {
         return findings;
       },
       nb::arg("address").none());
+  module.def("socket_path", [](const std::string& address) {
+    return OrRaise(transport::Address::Parse(address)).path;
+  });
   module.def(
       "implement_torch_op",
       [](const std::string& library, const std::string& name, const std::string& operation,

@@ -136,7 +136,6 @@ absl::Status Plan::UseCopies(Device gpu, Operator& call) {
 }
 
 absl::StatusOr<Device> Plan::Prepare(Operator& call, const CallOptions& options) {
-  RETURN_IF_ERROR(BindLocked(call));
   ASSIGN_OR_RETURN(const Device device, PrepareCall(call, options, Checker::Tables::kTrust));
   if (device.is_cuda()) RETURN_IF_ERROR(UseCopies(device, call));
   return device;
@@ -144,6 +143,7 @@ absl::StatusOr<Device> Plan::Prepare(Operator& call, const CallOptions& options)
 
 absl::Status Plan::Run(Operator& call, const CallOptions& options, bool wait) {
   const std::shared_lock lock(mutex_);
+  RETURN_IF_ERROR(BindLocked(call));
   ASSIGN_OR_RETURN(const Device device, Prepare(call, options));
   ASSIGN_OR_RETURN(Backend* const backend, Backend::For(device));
   RETURN_IF_ERROR(backend->Run(call, options.stream));
@@ -153,6 +153,8 @@ absl::Status Plan::Run(Operator& call, const CallOptions& options, bool wait) {
 absl::Status Plan::LowerLocked(const Route& call, LoweredCall& lowered) {
   if (lowered.version != version_) {
     Operator bound = call;
+    RETURN_IF_ERROR(BindLocked(bound));
+    if (lowered.block_size) std::get<Route>(bound).block_size = *lowered.block_size;
     ASSIGN_OR_RETURN(const Device device, Prepare(bound, {}));
     ASSIGN_OR_RETURN(lowered.backend, Backend::For(device));
     ASSIGN_OR_RETURN(lowered.pipeline, lowered.backend->PipelineOf(bound));

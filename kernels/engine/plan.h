@@ -4,6 +4,7 @@
 
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <shared_mutex>
 
 #include "kernels/engine/backend.h"
@@ -16,6 +17,7 @@ struct LoweredCall {
   const int32_t* row_numbers = nullptr;
   const int32_t* live_rows = nullptr;
   const int32_t* only_if = nullptr;
+  std::optional<int64_t> block_size;  // In place of the plan's, from the first run on.
 
   uint64_t version = 0;
   Backend* backend = nullptr;
@@ -66,7 +68,7 @@ class Plan {
   absl::Status CheckParameters(Operator& call);
   absl::Status BindLocked(Operator& call);
   absl::Status LowerLocked(const Route& call, LoweredCall& lowered);
-  // Binds a call, gives it its outputs, and points it at the constants on its device.
+  // Gives a bound call its outputs, and points it at the constants on its device.
   absl::StatusOr<Device> Prepare(Operator& call, const CallOptions& options);
   // Swaps the constants of a bound call for their copies on `gpu`.
   absl::Status UseCopies(Device gpu, Operator& call);

@@ -48,7 +48,7 @@ absl::StatusOr<Terms> Membership::TermsIn(const memory::Descriptor& ring) {
     return Invalid("the ring on the GPU must hold its arrays, got %d bytes", terms.gpu_ring_bytes);
   RETURN_IF_ERROR(CheckTimeout("timeout", absl::Nanoseconds(terms.timeout_ns), kMaxTimeout));
   RETURN_IF_ERROR(
-      CheckTimeout("reply_timeout", absl::Nanoseconds(terms.reply_timeout_ns), kMaxReplyTimeout));
+      CheckTimeout("reply_timeout", absl::Nanoseconds(terms.reply_timeout_ns), kMaxPeerTimeout));
   return terms;
 }
 

@@ -40,6 +40,8 @@ absl::Status Owner::Attach(const LaneOptions& options) {
               .header = reinterpret_cast<DataHeader*>(start),
               .slot = start + layout_.outputs_offset(),
               .timeout_ns = memory_->terms.timeout_ns,
+              .source_timeout_ns =
+                  absl::ToInt64Nanoseconds(options.source_timeout.value_or(absl::ZeroDuration())),
               .to_server = server_is_near ? Reach::kThisGpu : Reach::kEverybody,
               .header_on_gpu = data.device.is_cuda(),
               .falls_back_to_no_rows = options.on_timeout == OnTimeout::kInvalid,
@@ -164,7 +166,7 @@ absl::StatusOr<Route::Outputs> Owner::Finish(const SubmitCall* submit, Stream st
 }
 
 absl::Status Owner::Expect(std::optional<uint32_t> plan, std::span<const int64_t> rows,
-                           const StepName& name, Stream stream) {
+                           const StepName& name, Stream stream, std::optional<int64_t> block_size) {
   ASSIGN_OR_RETURN(Held held, exclusive_.Enter(Exclusive::kIdle));
   if (rings_.empty()) return Invalid("a lane without sources must be given logits, got row counts");
   if (!plan && ring_.tokens.row_bytes == 0)
@@ -173,10 +175,17 @@ absl::Status Owner::Expect(std::optional<uint32_t> plan, std::span<const int64_t
   ASSIGN_OR_RETURN(const Naming naming,
                    NamingOf(name, plan ? layout_.layer(*plan) : kAnyLayer, end_->device()));
   const Request request = Layout::MergedRequest(plan.value_or(0), expected_);
+  block_size_ = {};
+  if (block_size) {
+    if (!plan) return Invalid("block_size must not be given without a plan, got %d", *block_size);
+    RETURN_IF_ERROR(layout_.CheckBlockSize(*plan, *block_size));
+    block_size_ = {1, kernels::Narrow(*block_size)};
+    RETURN_IF_ERROR(layout_.FrameOf(request, block_size_).status());
+  }
   request_ = plan ? std::optional(request) : std::nullopt;
-  RETURN_IF_ERROR(end_->DoInOrder(
-      ExpectCall{StepChannel(), naming, plan.has_value(), request, expected_.count, expected_.rows},
-      stream));
+  RETURN_IF_ERROR(end_->DoInOrder(ExpectCall{StepChannel(), naming, plan.has_value(), request,
+                                             block_size_, expected_.count, expected_.rows},
+                                  stream));
   held.get_deleter().after = Exclusive::kInStep;
   return absl::OkStatus();
 }
@@ -186,8 +195,8 @@ absl::StatusOr<Route::Outputs> Owner::FinishMerged(Stream stream) {
   const Frame* frame = nullptr;
   Route::Outputs outputs;
   if (request_) {
-    ASSIGN_OR_RETURN(call.gathering, layout_.GatheringOf(*request_, expected_));
-    ASSIGN_OR_RETURN(frame, layout_.FrameOf(*request_));
+    ASSIGN_OR_RETURN(frame, layout_.FrameOf(*request_, block_size_));
+    call.gathering = layout_.GatheringOf(*request_, *frame, expected_);
     call.gathering.inputs_on_gpu = memory_->terms.inputs_on_gpu != 0;
     call.output_bytes = frame->output_bytes;
     outputs = frame->call.out;

@@ -20,10 +20,11 @@ class Owner {
   absl::StatusOr<Tensor> Logits(uint32_t plan, int64_t rows);
   absl::Status Submit(uint32_t plan, const Route& inputs, Stream stream);
   absl::Status Expect(std::optional<uint32_t> plan, std::span<const int64_t> rows,
-                      const StepName& name, Stream stream);
+                      const StepName& name, Stream stream, std::optional<int64_t> block_size = {});
   absl::StatusOr<Route::Outputs> Wait(Stream stream);
   absl::StatusOr<Route::Outputs> Run(uint32_t plan, const Route& inputs, Stream stream);
   absl::Status Reply(const Tensor& output, Stream stream);
+  void GiveUp() const { memory_->mailbox.region.as<Mailbox>()->given_up.Put(1); }
   LaneStats stats() const { return counts_->Read(*memory_); }
 
  private:
@@ -58,6 +59,7 @@ class Owner {
 
   Exclusive exclusive_;
   std::optional<Request> request_;    // Of the open step, unless it has no plan.
+  BlockSize block_size_;              // Likewise.
   Sources expected_;                  // In the open step.
   std::optional<Sources> unreplied_;  // In the last step that was waited for.
 };

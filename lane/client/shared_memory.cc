@@ -49,7 +49,9 @@ absl::StatusOr<Terms> TermsOf(const Layout& layout, const LaneOptions& options) 
 
 absl::Status CheckOptions(const Layout& layout, const LaneOptions& options) {
   RETURN_IF_ERROR(CheckTimeout("timeout", options.timeout, kMaxTimeout));
-  RETURN_IF_ERROR(CheckTimeout("reply_timeout", options.reply_timeout, kMaxReplyTimeout));
+  RETURN_IF_ERROR(CheckTimeout("reply_timeout", options.reply_timeout, kMaxPeerTimeout));
+  if (options.source_timeout)
+    RETURN_IF_ERROR(CheckTimeout("source_timeout", *options.source_timeout, kMaxPeerTimeout));
   if (options.hidden_size == 0 && layout.plans().empty())
     return Invalid("the number of plans must be between 1 and %d without hidden_size, got 0",
                    kMaxPlans);

@@ -51,6 +51,7 @@ absl::Status Layout::Add(const std::shared_ptr<kernels::Plan>& plan) {
     return Invalid("plans must each be of Route, got one of %s", kernels::NameOfOperator(op));
   kernels::FieldList fields = FieldsOf(*route);
   layers_.push_back(kernels::Narrow(route->layer >= 0 ? route->layer : std::ssize(plans_)));
+  block_sizes_.push_back(route->block_size);
   const InputShapes& shapes = shapes_.emplace_back(ShapesOf(fields));
   plans_.push_back(plan);
   if (const Tensor& states = route->hidden_states; states.given())
@@ -96,7 +97,9 @@ absl::StatusOr<Layout> Layout::Create(const Plans& plans, int64_t max_tokens, in
         const Frame largest,
         layout.MakeFrame({plan, static_cast<uint32_t>(layout.max_tokens_), kEveryInput}));
     layout.input_bytes_ = std::max(layout.input_bytes_, largest.input_bytes);
-    layout.output_bytes_ = std::max(layout.output_bytes_, largest.output_bytes);
+    // A step with smaller blocks has more of them, but at most one for each route.
+    const int64_t more_blocks = sources > 0 ? kernels::SlotBytes(largest.call.out.ids) : 0;
+    layout.output_bytes_ = std::max(layout.output_bytes_, largest.output_bytes + more_blocks);
   }
   return layout;
 }
@@ -113,7 +116,7 @@ void Layout::Place(char* inputs, char* outputs, Device device, std::shared_ptr<v
   last_frames_.assign(plans_.size(), std::nullopt);
 }
 
-absl::StatusOr<Frame> Layout::MakeFrame(Request request) const {
+absl::StatusOr<Frame> Layout::MakeFrame(Request request, BlockSize block_size) const {
   kernels::Plan& plan = *plans_[request.plan];
   Frame frame = {.plan = &plan};
   const auto pack = [&](const Tensor& shape, char* start, int64_t& used) {
@@ -141,6 +144,10 @@ absl::StatusOr<Frame> Layout::MakeFrame(Request request) const {
   }
   kernels::Operator bound = frame.call;
   RETURN_IF_ERROR(plan.Bind(bound));
+  if (block_size.given != 0) {
+    RETURN_IF_ERROR(CheckBlockSize(request.plan, block_size.size));
+    frame.lowered.block_size = std::get<Route>(bound).block_size = block_size.size;
+  }
   const auto output = [&](std::string_view /*name*/, const Tensor& shape) {
     return pack(shape, outputs_, frame.output_bytes);
   };
@@ -150,15 +157,15 @@ absl::StatusOr<Frame> Layout::MakeFrame(Request request) const {
   return frame;
 }
 
-absl::StatusOr<const Frame*> Layout::FrameOf(Request request) {
+absl::StatusOr<const Frame*> Layout::FrameOf(Request request, BlockSize block_size) {
   if (request.plan >= plans_.size() || request.rows > max_tokens_) {
     return Invalid("a step must have one of %d plans and at most %d rows, got plan %d and %d rows",
                    plans_.size(), max_tokens_, uint64_t{request.plan}, uint64_t{request.rows});
   }
   auto& last = last_frames_[request.plan];
-  if (!last || last->first != request.shape()) {
-    ASSIGN_OR_RETURN(Frame frame, MakeFrame(request));
-    last.emplace(request.shape(), std::move(frame));
+  if (const FrameKey key = {request.shape(), block_size}; !last || last->first != key) {
+    ASSIGN_OR_RETURN(Frame frame, MakeFrame(request, block_size));
+    last.emplace(key, std::move(frame));
   }
   return &last->second;
 }
@@ -186,13 +193,18 @@ Request Layout::MergedRequest(uint32_t plan, const Sources& sources) {
   return {plan, rows, kEveryInput, rows};
 }
 
-absl::StatusOr<Gathering> Layout::GatheringOf(Request request, const Sources& sources) {
-  ASSIGN_OR_RETURN(const Frame* const frame, FrameOf(request));
-  Gathering gathering = {.sources = sources, .row_numbers = frame->row_numbers};
+absl::Status Layout::CheckBlockSize(uint32_t plan, int64_t block_size) const {
+  if (block_size >= 0 && block_size <= block_sizes_[plan]) return absl::OkStatus();
+  return Invalid("block_size must be between 0 and the plan's (%d), got %d", block_sizes_[plan],
+                 block_size);
+}
+
+Gathering Layout::GatheringOf(Request request, const Frame& frame, const Sources& sources) const {
+  Gathering gathering = {.sources = sources, .row_numbers = frame.row_numbers};
   for (int number = 0; number < kMaxInputs; ++number) {
-    if (frame->inputs[number] == nullptr) continue;
+    if (frame.inputs[number] == nullptr) continue;
     const uint32_t bit = 1U << number;
-    gathering.inputs[gathering.input_count++] = {ring_.inputs[number], frame->inputs[number], bit};
+    gathering.inputs[gathering.input_count++] = {ring_.inputs[number], frame.inputs[number], bit};
     if (shapes_[request.plan][number].required) gathering.required |= bit;
   }
   return gathering;

@@ -23,7 +23,7 @@ inline constexpr int64_t kMaxHiddenBytes = int64_t{1} << 31;  // Of a step.
 // The shortest bounds how often an idle server wakes.
 inline constexpr absl::Duration kMinTimeout = absl::Milliseconds(1);
 inline constexpr absl::Duration kMaxTimeout = absl::Seconds(10);
-inline constexpr absl::Duration kMaxReplyTimeout = absl::Minutes(10);
+inline constexpr absl::Duration kMaxPeerTimeout = absl::Minutes(10);  // A worker may be compiling.
 
 absl::Status CheckTimeout(std::string_view name, absl::Duration timeout, absl::Duration longest);
 // The hidden states of an exchange that takes so many rows a step.
@@ -76,22 +76,24 @@ class Layout {
              char* tokens = nullptr);
 
   // Checks the request. The frame stays valid until the next call for the same plan.
-  absl::StatusOr<const Frame*> FrameOf(Request request);
+  absl::StatusOr<const Frame*> FrameOf(Request request, BlockSize block_size = {});
 
   // Checks a merged lane's row counts.
   absl::StatusOr<Sources> SourcesOf(std::span<const int64_t> rows,
                                     std::span<const RingPair> rings) const;
   static Request MergedRequest(uint32_t plan, const Sources& sources);
-  // How the rings fill the inputs of such a request.
-  absl::StatusOr<Gathering> GatheringOf(Request request, const Sources& sources);
+  absl::Status CheckBlockSize(uint32_t plan, int64_t block_size) const;
+  // How the rings fill the inputs of such a request's frame.
+  Gathering GatheringOf(Request request, const Frame& frame, const Sources& sources) const;
 
  private:
   absl::Status Add(const std::shared_ptr<kernels::Plan>& plan);
-  absl::StatusOr<Frame> MakeFrame(Request request) const;
+  absl::StatusOr<Frame> MakeFrame(Request request, BlockSize block_size = {}) const;
 
   Plans plans_;
   std::vector<InputShapes> shapes_;
   std::vector<int32_t> layers_;
+  std::vector<int64_t> block_sizes_;
   int64_t max_tokens_ = 0;  // Of a step.
   int32_t sources_ = 0;
   RingShape ring_shape_;
@@ -103,7 +105,8 @@ class Layout {
   char* tokens_ = nullptr;
   Device device_;
   std::shared_ptr<void> owner_;
-  std::vector<std::optional<std::pair<uint64_t, Frame>>> last_frames_;  // By plan, with its shape.
+  using FrameKey = std::pair<uint64_t, BlockSize>;
+  std::vector<std::optional<std::pair<FrameKey, Frame>>> last_frames_;  // By plan.
 };
 
 }  // namespace moeroute::lane

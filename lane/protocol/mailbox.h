@@ -46,6 +46,14 @@ struct Answer {
   uint32_t digest = 0;  // Of the entries that were routed.
 };
 
+// A merged step's own, if it is given one.
+struct BlockSize {
+  bool operator==(const BlockSize&) const = default;
+
+  int32_t given = 0;
+  int32_t size = 0;
+};
+
 // The rest of a merged lane's request, written before it.
 struct Expectation {
   struct Layer {
@@ -59,6 +67,7 @@ struct Expectation {
 
   Word<int64_t> step;
   Word<Layer> layer;
+  Word<BlockSize> block_size;
   std::array<Word<Source>, kMaxSources> sources;
 };
 
@@ -69,6 +78,7 @@ struct Mailbox {
   Word<uint64_t> abandoned;  // One more than the request whose sources are no longer awaited.
   Word<uint64_t> paused;     // Not 0 while the server must not route.
   Word<uint64_t> fallbacks;  // For the server's metrics.
+  Word<uint64_t> given_up;   // Not 0 once the owner waits for no source.
   alignas(kCacheLine) Expectation expectation;
   alignas(kCacheLine) Word<uint64_t> fallbacks_seen;  // By this server or an earlier one.
 };

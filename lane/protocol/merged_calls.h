@@ -16,6 +16,7 @@ struct ExpectCall {
   Naming naming;
   bool has_plan = false;
   Request request;
+  BlockSize block_size;
   int32_t sources = 0;
   std::array<int32_t, kMaxSources> rows = {};
 };
@@ -38,6 +39,7 @@ MOEROUTE_SHARED void Perform(const ExpectCall& call, Team& team) {
     if (posts) {
       expectation.step.Put(name.step);
       expectation.layer.Put({name.layer, name.named});
+      expectation.block_size.Put(call.block_size);
       Fence(Reach::kEverybody);
       lane.Post(turn, call.request);
     }
@@ -60,7 +62,7 @@ struct MergeCall {
     for (const Gathering::Input& input : gathering.inputs) row_bytes += input.from.row_bytes;
     return output_bytes + row_bytes * gathering.sources.total_rows;
   }
-  int64_t longest_wait_ns() const { return lane.timeout_ns; }
+  int64_t longest_wait_ns() const { return lane.source_timeout_ns + lane.timeout_ns; }
 
   // Writes one of the owner's words in both of a source's rings.
   template <class T>
@@ -110,7 +112,8 @@ struct MergeCall {
   Gathering gathering;
 };
 
-// Fills in each source's pick, until all that have rows are there or the time is up.
+// Fills in each source's pick, until all that have rows are there, the time is up or the owner has
+// given up.
 template <class Team>
 MOEROUTE_SHARED void AwaitSources(const MergeCall& call, const Name& name, bool open, Timer& timer,
                                   Team& team) {
@@ -127,6 +130,7 @@ MOEROUTE_SHARED void AwaitSources(const MergeCall& call, const Name& name, bool 
       waits |= pick.outcome == Pick::kAbsent && sources.rows[source] > 0;
     });
     if (!team.Any(waits) || last) break;
+    if (team.Any(afar && call.lane.mailbox->given_up.Load() != 0)) break;
   }
 }
 
@@ -145,12 +149,15 @@ MOEROUTE_SHARED void Perform(const MergeCall& call, Team& team) {
   const auto decide = [&] {
     turn = lane.state->turn;
     name = lane.state->name;
-    Timer timer(lane.timeout_ns);
+    Timer timer(lane.source_timeout_ns != 0 ? lane.source_timeout_ns : lane.timeout_ns);
     // The server finds the entries no sooner than this does, so a later look would be no use.
     if (lane.routes_in_line && team.leads()) answer = lane.Await(turn, false, timer, team);
     AwaitSources(call, name, turn.open, timer, team);
     if (!team.leads()) return;
-    if (!lane.routes_in_line) answer = lane.Await(turn, gathering.Missing(picks) == 0, timer, team);
+    if (!lane.routes_in_line) {
+      if (lane.source_timeout_ns != 0) timer = Timer(lane.timeout_ns);
+      answer = lane.Await(turn, gathering.Missing(picks) == 0, timer, team);
+    }
     picks[sources] = ServedIf(turn.IsRoutedBy(answer) && gathering.Missing(picks) == 0 &&
                               answer.digest == gathering.Digest(picks));
   };

@@ -120,6 +120,7 @@ struct Channel {
   const char* slot = nullptr;
   char* outputs = nullptr;
   int64_t timeout_ns = 0;
+  int64_t source_timeout_ns = 0;        // Unless the sources and the server share `timeout_ns`.
   Reach to_server = Reach::kEverybody;  // For the data buffer.
   bool header_on_gpu = false;
   bool falls_back_to_no_rows = false;

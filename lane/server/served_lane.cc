@@ -113,23 +113,25 @@ absl::Status ServedLane::AllocateOnGpu() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::optional<Delivery>> ServedLane::RunFrame(Request request, uint32_t digest) {
-  ASSIGN_OR_RETURN(const Frame* const frame, details_.layout.FrameOf(request));
+absl::StatusOr<std::optional<Delivery>> ServedLane::RunFrame(Request request, const Frame& frame,
+                                                             uint32_t digest) {
   const auto live = static_cast<int32_t>(request.live);
   const int32_t* const count = device_.is_cuda() ? counts_.as<int32_t>() + live : &live;
-  RETURN_IF_ERROR(frame->Run(queue_.stream, request.live < request.rows ? count : nullptr));
+  RETURN_IF_ERROR(frame.Run(queue_.stream, request.live < request.rows ? count : nullptr));
   const bool slot_is_far = own_outputs_.given();
   return Delivery{.answer = {.verdict = Verdict::kRouted, .digest = digest},
                   .reach = slot_is_far ? Reach::kEverybody : Reach::kThisGpu,
-                  .tally = details_.tallies[request.plan].WithOutputs(frame->call.out),
+                  .tally = details_.tallies[request.plan].WithOutputs(frame.call.out),
                   .outputs = own_outputs_.as<char>(),
                   .slot = slot_,
-                  .bytes = slot_is_far ? frame->output_bytes : 0};
+                  .bytes = slot_is_far ? frame.output_bytes : 0};
 }
 
 absl::StatusOr<std::optional<Delivery>> ServedLane::Run(Request request) {
   if (mailbox().paused.Load() != 0) return Unrouted(Verdict::kDeclined);
-  return rings_.empty() ? RunFrame(request, 0) : RunMerged(request);
+  if (!rings_.empty()) return RunMerged(request);
+  ASSIGN_OR_RETURN(const Frame* const frame, details_.layout.FrameOf(request));
+  return RunFrame(request, *frame, 0);
 }
 
 absl::StatusOr<std::optional<Delivery>> ServedLane::RunMerged(Request request) {
@@ -146,7 +148,9 @@ absl::StatusOr<std::optional<Delivery>> ServedLane::RunMerged(Request request) {
   ASSIGN_OR_RETURN(const Sources sources,
                    details_.layout.SourcesOf({rows.data(), rings_.size()}, rings_));
   request = Layout::MergedRequest(request.plan, sources);
-  ASSIGN_OR_RETURN(Gathering gathering, details_.layout.GatheringOf(request, sources));
+  ASSIGN_OR_RETURN(const Frame* const frame,
+                   details_.layout.FrameOf(request, expectation.block_size.Load()));
+  Gathering gathering = details_.layout.GatheringOf(request, *frame, sources);
   gathering.inputs_on_gpu = !details_.gpu_rings.empty();
 
   const Expectation::Layer layer = expectation.layer.Load();
@@ -163,7 +167,7 @@ absl::StatusOr<std::optional<Delivery>> ServedLane::RunMerged(Request request) {
   } else {
     gathering.TakeInputs(picks.data(), {});
   }
-  return RunFrame(request, gathering.Digest(picks.data()));
+  return RunFrame(request, *frame, gathering.Digest(picks.data()));
 }
 
 bool ServedLane::Serve(Request request) {

@@ -74,7 +74,8 @@ class ServedLane {
   // Each gives nothing while a source is awaited.
   absl::StatusOr<std::optional<Delivery>> Run(Request request);
   absl::StatusOr<std::optional<Delivery>> RunMerged(Request request);
-  absl::StatusOr<std::optional<Delivery>> RunFrame(Request request, uint32_t digest);
+  absl::StatusOr<std::optional<Delivery>> RunFrame(Request request, const Frame& frame,
+                                                   uint32_t digest);
   absl::Status StoreJob(Request request);
   template <class Launch>
   absl::Status Queue(Launch launch) const;

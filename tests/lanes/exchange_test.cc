@@ -1,6 +1,8 @@
 // Merged lanes that carry hidden states to their owner, and its output back.
 #include <absl/time/clock.h>
 
+#include <thread>
+
 #include "kernels/engine/tensor_memory.h"
 #include "tests/lanes/fixture.h"
 #include "tests/lanes/merged.h"
@@ -187,6 +189,65 @@ TEST_P(Lanes, GiveZerosForAMissingSourceAndToIt) {
   EXPECT_EQ(exchange.Whole(batches, {2}), "");
   EXPECT_EQ(exchange.sources[0].stats().unanswered, 0);
   EXPECT_EQ(exchange.sources[1].stats().unanswered, 1);
+}
+
+TEST_P(Lanes, AlignAStepToItsOwnBlockSize) {
+  Exchange exchange = EXCHANGE(Carrying(2, kPatient));
+  int64_t step = 0;
+  for (const int64_t block_size : {8, 1, 0, 3, 8}) {
+    Route prototype = prototype_;
+    prototype.block_size = block_size;
+    // Until the server has routed one too.
+    const uint64_t served = exchange.lane.stats().served;
+    EXPECT_TRUE(Eventually([&] {
+      const std::vector batches = {Inputs(40), Inputs(40)};
+      for (const int source : {0, 1}) exchange.Submit(source, batches[source], {step});
+      CHECK_OK(exchange.lane.Expect(*plan_, Merged::RowsOf(batches), {step++}, stream_.get(),
+                                    block_size));
+      absl::SleepFor(absl::Milliseconds(5));
+      const Route::Outputs outputs = OrDie(exchange.lane.Wait(stream_.get()));
+      CHECK_OK(kernels::Synchronize(device(), stream_.get()));
+      EXPECT_EQ(MergedDifference(outputs, prototype, batches), "") << block_size;
+      EXPECT_EQ(outputs.experts_ids.given(), block_size != 0);
+      return exchange.lane.stats().served > served;
+    }));
+  }
+  const std::array<int64_t, 2> rows = {1, 1};
+  for (const int64_t size : {int64_t{-1}, int64_t{9}, int64_t{1} << 32}) {
+    EXPECT_THAT(
+        exchange.lane.Expect(*plan_, rows, {step}, stream_.get(), size),
+        IsInvalid(absl::StrCat("block_size must be between 0 and the plan's (8), got ", size)));
+  }
+  EXPECT_THAT(exchange.lane.Expect(std::nullopt, rows, {step, 0}, stream_.get(), 8),
+              IsInvalid("block_size must not be given without a plan, got 8"));
+  EXPECT_EQ(exchange.Whole({Inputs(40), Inputs(40)}, {step}), "");
+}
+
+TEST_P(Lanes, WaitForASourcePastTheServersTimeOutUntilTheyGiveUp) {
+  LaneOptions options = Carrying(1, absl::Milliseconds(1));
+  options.source_timeout = absl::Minutes(1);
+  Exchange exchange = EXCHANGE(options);
+  const auto wait_beside = [&](int64_t step, const auto& late) {
+    const std::jthread other([&] {
+      absl::SleepFor(2 * kTimeout);
+      late();
+    });
+    CHECK_OK(exchange.lane.Expect(std::nullopt, std::array{int64_t{2}}, {step, 0}, stream_.get()));
+    CHECK_OK(exchange.lane.Wait(stream_.get()).status());
+    CHECK_OK(kernels::Synchronize(device(), stream_.get()));
+    return exchange.lane.stats().missing_sources;
+  };
+  // A source on the host needs nothing of a GPU that is waiting for it.
+  const Tensor tokens = exchange.Tokens(2);
+  EXPECT_THAT(wait_beside(0, [&] { CHECK_OK(exchange.sources[0].Submit({}, tokens, {0, 0})); }),
+              testing::IsEmpty());
+  EXPECT_THAT(wait_beside(1, [&] { exchange.lane.GiveUp(); }), ElementsAre(0));
+  // These would otherwise take ten minutes.
+  for (int64_t step = 2; step < 12; ++step) EXPECT_THAT(wait_beside(step, [] {}), ElementsAre(0));
+
+  options.source_timeout = absl::Minutes(11);
+  EXPECT_THAT(Lane::Open(router_, {*plan_}, options),
+              IsInvalid("source_timeout must be between 1ms and 10m, got 11m"));
 }
 
 // Each would otherwise take the ten minutes.

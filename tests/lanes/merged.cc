@@ -64,10 +64,13 @@ std::string MergedDifference(const Route::Outputs& outputs, const Route& prototy
   }
   const int64_t columns = outputs.ids.columns();
   const Tensor all_ids = MatrixOf(columns, ids, DType::kInt32);
-  const auto aligned = OrDie(Router::Local().Run(AlignBlockSize{
-      .topk_ids = all_ids,
-      .num_experts = std::max(prototype.config.num_experts, prototype.num_physical_experts),
-      .block_size = prototype.block_size}));
+  const auto aligned = prototype.block_size == 0
+                           ? AlignBlockSize::Outputs()
+                           : OrDie(Router::Local().Run(AlignBlockSize{
+                                 .topk_ids = all_ids,
+                                 .num_experts = std::max(prototype.config.num_experts,
+                                                         prototype.num_physical_experts),
+                                 .block_size = prototype.block_size}));
   return FirstDifference(
       Route{.out = outputs},
       Route{.out = {MatrixOf(columns, weights), all_ids, aligned.sorted_token_ids,

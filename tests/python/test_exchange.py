@@ -48,6 +48,24 @@ def test_numpy_arrays_with_a_plan_and_without(remote):
             assert np.concatenate([first.receive(), out]).tobytes() == (-hidden).tobytes()
 
 
+def test_a_step_has_a_block_size_of_its_own_and_a_lane_can_give_up(remote):
+    plan = remote.plan(CONFIG, block_size=16)
+    logits = np.random.default_rng(0).standard_normal((3, 64), np.float32)
+    with (
+        remote.lane([plan], max_tokens=3, sources=1, source_timeout_ms=600_000) as lane,
+        remote.join(lane.ticket(0)) as source,
+    ):
+        with pytest.raises(ValueError, match=r"block_size must be .*16.*, got 17"):
+            lane.expect(plan, [3], block_size=17)
+        source.submit(logits)
+        lane.expect(plan, [3], block_size=4)
+        wanted = moeroute.local().route(CONFIG, logits, block_size=4)
+        assert lane.wait().sorted_token_ids.tolist() == wanted.sorted_token_ids.tolist()
+        lane.expect(plan, [3])
+        lane.give_up()
+        assert (lane.wait().ids == -1).all()
+
+
 def test_a_source_outlives_its_owner(remote, device):
     hidden = torch.randn(3, 8, device=device)
     options = {"hidden_size": 8, "hidden_dtype": torch.float32, "reply_timeout_ms": 600_000}

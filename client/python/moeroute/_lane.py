@@ -72,18 +72,21 @@ class Lane:
         *,
         step: int | Array | None = None,
         layer: int | None = None,
+        block_size: int | None = None,
     ) -> None:
         """Starts a merged lane's step, in which each source has so many rows.
 
         It takes only the entries that have this `step` and `layer`, which is by default the plan's
         `layer` or else its place in the lane. Without `step` the calls are counted. An exchange's
-        step may have no plan.
+        step may have no plan. `block_size` is at most the plan's, and replaces it for this step; 0
+        leaves the alignment out.
         """
         if not isinstance(rows, Iterable):
             raise ValueError(f"rows must be a sequence of ints, got {rows!r}")
         counts = [as_int("rows", count) for count in rows]
         native = None if plan is None else _native_of(plan)
-        self._native.expect(native, counts, *step_name(step, layer), self._stream())
+        size = None if block_size is None else as_int("block_size", block_size)
+        self._native.expect(native, counts, *step_name(step, layer), self._stream(), size)
 
     def ticket(self, source: int) -> str:
         """The secret that a merged lane's source gives to `Router.join`."""
@@ -103,6 +106,10 @@ class Lane:
     def reply(self, output: Array) -> None:
         """Sends an exchange's sources their rows of `output`, which is like `hidden_states`."""
         self._native.reply(output, self._stream())
+
+    def give_up(self) -> None:
+        """From any thread: no `wait`, begun or to come, waits for a source any longer."""
+        self._native.give_up()
 
     def stats(self) -> LaneStats:
         return LaneStats(*self._native.stats())
@@ -141,6 +148,7 @@ def open_lane(
     hidden_size: int | None,
     hidden_dtype: Any,
     reply_timeout_ms: float,
+    source_timeout_ms: float | None,
 ) -> Lane:
     named = re.fullmatch(r"cpu|cuda:(\d{1,4})", str(device))
     for name, value, valid, rule in (
@@ -154,6 +162,12 @@ def open_lane(
             reply_timeout_ms,
             isinstance(reply_timeout_ms, int | float),
             "a number",
+        ),
+        (
+            "source_timeout_ms",
+            source_timeout_ms,
+            isinstance(source_timeout_ms, int | float | None),
+            "a number, or None",
         ),
     ):
         if not valid:
@@ -171,5 +185,6 @@ def open_lane(
         0 if hidden_size is None else as_int("hidden_size", hidden_size),
         hidden_dtype,
         reply_timeout_ms,
+        source_timeout_ms,
     )
     return Lane(native, gpu, as_torch=type(hidden_dtype).__module__ == "torch")

@@ -332,12 +332,14 @@ class Router:
         hidden_size: int | None = None,
         hidden_dtype: Any = "bfloat16",
         reply_timeout_ms: float = 10_000.0,
+        source_timeout_ms: float | None = None,
     ) -> Lane:
         """Opens a way to run `plans` in the server without an RPC. See docs/lanes.md.
 
         A step that the server does not answer in time is computed here or, if `on_timeout` is
         "invalid", gets ids -1. With `sources` it is a merged lane, and `max_tokens` is each one's.
         With `hidden_size` too it is an exchange, whose sources wait `reply_timeout_ms` for a reply.
+        With `source_timeout_ms` it waits so long for its sources, and then for the server.
         """
         return open_lane(
             self._native,
@@ -351,6 +353,7 @@ class Router:
             hidden_size,
             hidden_dtype,
             reply_timeout_ms,
+            source_timeout_ms,
         )
 
     def join(self, ticket: str) -> Source:
