@@ -173,6 +173,7 @@ def test_doctor(tmp_path):
     assert result.returncode == 0
     assert findings["GPUs"]["status"] == ("ok" if torch.cuda.is_available() else "limited")
     assert findings["cpu lane round trip"]["detail"].endswith("us, served on cpu")
+    assert "installed" in findings["afd-plugin"]["detail"]
     assert all(bool(each["cure"]) == (each["status"] != "ok") for each in findings.values())
     result = command("doctor", "--server", f"unix:{tmp_path}/none")
     assert result.returncode == 1

@@ -9,11 +9,17 @@ class Platform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, config):
-        executor = config.parallel_config.distributed_executor_backend
-        config.parallel_config.worker_cls = "cpu_worker.Worker"
+        parallel = config.parallel_config
+        kept = parallel.distributed_executor_backend, parallel.enable_dbo
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = "cpu_worker.Worker"
         super().check_and_update_config(config)
-        config.parallel_config.distributed_executor_backend = executor
+        parallel.distributed_executor_backend, parallel.enable_dbo = kept
         config.compilation_config.custom_ops[:] = ["none"]
+
+    @classmethod
+    def get_device_communicator_cls(cls):
+        return "cpu_worker.Communicator"
 
 
 def find():

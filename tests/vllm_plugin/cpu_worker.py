@@ -5,20 +5,25 @@ import contextlib
 import cpu_kernels
 import pytest
 import torch
+from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
 from vllm.model_executor.layers.attention import Attention
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.workspace import init_workspace_manager
 
 
+class Communicator(DeviceCommunicatorBase):
+    """Plain gloo, where vLLM's own for a CPU needs its CPU package."""
+
+
 class Worker(CPUWorker):
-    def __init__(self, **options):
+    def __init__(self, *arguments, **options):
         patch = pytest.MonkeyPatch()
         cpu_kernels.install(patch)
         patch.setattr(torch.ops._C, "init_cpu_memory_env", lambda nodes: None, raising=False)
         patch.setattr(Attention, "forward", lambda self, query, *others, **named: query)
         for name in ("get_kv_cache_spec", "get_kv_cache_config"):
             patch.setattr(Attention, name, lambda self, config: None, raising=False)
-        super().__init__(**options)
+        super().__init__(*arguments, **options)
 
     def init_device(self):
         super().init_device()

@@ -1,7 +1,9 @@
 """`moeroute doctor`."""
 
+import importlib.util
 import json
 import subprocess
+import sys
 import tempfile
 
 from . import _native
@@ -34,10 +36,27 @@ def _examine_own_server() -> _Findings:
                 server.terminate()
 
 
+def _examine_afd() -> tuple[str, str, str]:
+    if importlib.util.find_spec("afd_plugin") is None:
+        return "ok", "not installed; only attention/FFN disaggregation in vLLM needs it", ""
+    # In a process of its own, as vLLM's plugins change the one that loads them.
+    command = [sys.executable, "-m", "moeroute.vllm_plugin._afd"]
+    asked = subprocess.run(command, capture_output=True, text=True, check=False)
+    if asked.returncode == 0:
+        return "ok", "installed, and would exchange through moeroute", ""
+    reason = (asked.stderr.strip() or "it gave no reason").splitlines()[-1]
+    return (
+        "limited",
+        f"installed, but would not use moeroute: {reason}",
+        "Set MOEROUTE_AFD=1, with the releases that docs/afd.md names.",
+    )
+
+
 def run(address: str | None, *, as_json: bool) -> int:
     """Returns the exit status: 1 if anything has failed."""
     findings = _native.examine(None)
     findings += _examine_own_server() if address is None else _native.examine(address)
+    findings.append(("afd-plugin", *_examine_afd()))
     if as_json:
         keys = ("name", "status", "detail", "cure")
         print(json.dumps([dict(zip(keys, finding, strict=True)) for finding in findings], indent=2))

@@ -5,7 +5,7 @@ import os
 import sys
 from typing import Any
 
-from . import _settings
+from . import _afd, _settings
 
 __all__ = ["refresh", "register", "report"]
 
@@ -24,6 +24,8 @@ def register() -> None:
             )
         else:
             _hooks.install(settings.mode)
+            if _settings.afd():
+                _afd.register()
     if os.environ.get("VLLM_MOE_ROUTING_SIMULATION_STRATEGY") in (
         "moeroute_balanced",
         "afd_balanced",
@@ -45,5 +47,6 @@ def report(worker: Any = None) -> dict[str, dict[str, Any]]:
 
 def refresh(worker: Any = None) -> None:
     """Gives the lanes the weights that have been reloaded. It is a worker's `moeroute_refresh`."""
-    if lanes := sys.modules.get(f"{__name__}._lanes"):
-        lanes.refresh_all()
+    for name in ("_lanes", "_afd.connector"):
+        if module := sys.modules.get(f"{__name__}.{name}"):
+            module.refresh_all()

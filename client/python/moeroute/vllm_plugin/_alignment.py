@@ -34,6 +34,15 @@ class Blocks(NamedTuple):
         return alignment
 
 
+class Prepared(NamedTuple):
+    """A step's routes, which came with its tokens."""
+
+    weights: Tensor
+    ids: Tensor
+    blocks: Blocks | None
+    alignment: tuple[Tensor, ...]
+
+
 class Routed:
     """A step's ids as the top-k left them, and any alignment that was made with them."""
 

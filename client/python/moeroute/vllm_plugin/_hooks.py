@@ -142,7 +142,7 @@ def _assigning(stock: Callable[..., Any]) -> Callable[..., Any]:
     return assign
 
 
-def _misfit(owner: Any, name: str, parameters: str) -> str:
+def misfit(owner: Any, name: str, parameters: str) -> str:
     """Why it cannot be wrapped, if so. `parameters` may end with dots."""
     function = getattr(owner, name, None)
     if function is None:
@@ -160,7 +160,7 @@ def install(mode: str) -> None:
     # An engine in another process takes a method's name, and no function.
     WorkerBase.moeroute_report, WorkerBase.moeroute_refresh = report, refresh
 
-    if reason := _misfit(MoERunner, "_forward_impl", "self, hidden_states, ...") or _misfit(
+    if reason := misfit(MoERunner, "_forward_impl", "self, hidden_states, ...") or misfit(
         BaseRouter,
         "_compute_routing",
         "self, hidden_states, router_logits, indices_type, input_ids",
@@ -169,13 +169,13 @@ def install(mode: str) -> None:
         return
     MoERunner.__init__ = _finding_layers(MoERunner.__init__)
     for module in (fused_moe, triton_moe):
-        if reason := _misfit(
+        if reason := misfit(
             module, "moe_align_block_size", "topk_ids, block_size, num_experts, expert_map, ..."
         ):
             _LOG.warning("moeroute leaves the alignment, as it does not fit this vLLM: %s", reason)
         else:
             module.moe_align_block_size = _aligning(module.moe_align_block_size)
-        if reason := _misfit(module, "_prepare_expert_assignment", "topk_ids, config, ..."):
+        if reason := misfit(module, "_prepare_expert_assignment", "topk_ids, config, ..."):
             _LOG.warning("moeroute leaves a launch, as it does not fit this vLLM: %s", reason)
         else:
             module._prepare_expert_assignment = _assigning(module._prepare_expert_assignment)

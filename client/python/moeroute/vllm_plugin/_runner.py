@@ -13,9 +13,10 @@ from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
+from .._lane import Lane
 from .._results import Topk
 from . import _gate, _settings, _shadow
-from ._alignment import Blocks, Forecast, Routed
+from ._alignment import Blocks, Forecast, Prepared, Routed
 from ._lanes import Lanes
 from ._layer import Layer, can_wait
 
@@ -48,6 +49,9 @@ class Service:
         self.reasons: dict[str, str] = {}  # By stage: why it is vLLM's, or "" if it is ours.
         self.forecast = Forecast()
         self.lanes: dict[tuple[torch.device, torch.dtype], Lanes] = {}
+        self.own_gate = runner.gate  # afd-plugin may take it from the runner.
+        self.exchange: tuple[list[Lane], str] = [], ""  # Its lanes, and why they do not route it.
+        self.prepared: Prepared | None = None  # For its next step.
         self.counts: Tensor | None = None
         self.logged_at = time.monotonic()
         if getattr(config.kernel_config, "monokernel", False) and not _SERVICES:
@@ -95,6 +99,19 @@ class Service:
         self.note("gate", reason)
         return False
 
+    def why_not_ahead(self, runner: Any, dtype: torch.dtype) -> str:
+        """Why its routes cannot be `prepared`, if so. `dtype` is that of its hidden states."""
+        if reason := self._topk_obstacle(runner):
+            return reason
+        if runner.do_naive_dispatch_combine or runner.moe_config.pcp_size > 1:
+            return "its ranks exchange their logits before they route"
+        if runner.gate is None:
+            return ""
+        if not self.takes_gate(runner):
+            return self.reasons["gate"]
+        logits = _gate.put_off(runner.gate, torch.empty(0, runner.gate.input_size, dtype=dtype))
+        return logits if isinstance(logits, str) else ""
+
     def gate(self, stock: Any, hidden_states: Tensor) -> Any:
         logits = _gate.put_off(stock, hidden_states)
         if isinstance(logits, str):
@@ -120,6 +137,10 @@ class Service:
         shape = _gate.shape(logits)
         inputs = layer.inputs(shape[0], input_ids)
 
+        prepared, self.prepared = self.prepared, None
+        if prepared and step:
+            step.routed = Routed(shape, prepared.ids, prepared.blocks, prepared.alignment)
+            return prepared.weights, prepared.ids
         if self.mode == "local" and step and not layer.config().hash_routing:
             blocks = self.forecast.blocks(shape)
             with torch.inference_mode(False):  # For `Routed`.
@@ -194,7 +215,17 @@ class Service:
                 totals[name] = totals.get(name, 0) + count
             if reason := lanes.why_local(self.layer):
                 entry["why_local"] = reason
+        exchanges, reason = self.exchange
+        if stats := [lane.stats() for lane in exchanges]:
+            kinds = ("served", "in_line", "fallbacks")
+            entry["lanes"] = {kind: sum(getattr(each, kind) for each in stats) for kind in kinds}
+        if reason:
+            entry["why_local"] = reason
         return entry
+
+
+def services() -> list[Service]:
+    return list(_SERVICES.values())
 
 
 def report() -> dict[str, dict[str, Any]]:

@@ -40,20 +40,57 @@ def _up_to(most: int, name: str, parse: Callable[[str], _Number], default: _Numb
     return value
 
 
+def _server(name: str) -> str:
+    if (server := _text(name)) and not server.startswith("unix:"):
+        raise ValueError(f"{name} must be unix:PATH, got {server!r}")
+    return server
+
+
+def afd() -> bool:
+    if (text := _text("MOEROUTE_AFD")) not in ("", "0", "1"):
+        raise ValueError(f"MOEROUTE_AFD must be 0 or 1, got {text!r}")
+    return text == "1"
+
+
+def afd_server() -> str:
+    return _server("MOEROUTE_AFD_SERVER")
+
+
+def afd_metrics(rank: int) -> str:
+    """Where that FFN worker's own server has its metrics, if anywhere."""
+    if not (text := _text("MOEROUTE_AFD_METRICS")):
+        return ""
+    host, colon, port = text.rpartition(":")
+    if not port.isdecimal() or not 0 < int(port) <= 65_535 - rank:
+        raise ValueError(f"MOEROUTE_AFD_METRICS must be HOST:PORT or PORT, got {text!r}")
+    if server := afd_server():
+        raise ValueError(
+            "MOEROUTE_AFD_METRICS must not be set with MOEROUTE_AFD_SERVER, whose server has "
+            f"--metrics, got {text!r} and {server!r}"
+        )
+    return f"{host}{colon}{int(port) + rank}"
+
+
 def read() -> Settings | None:
     """None if the plugin is off. A lane may open much later, so its settings are checked here."""
-    mode, server = _text("MOEROUTE_VLLM"), _text("MOEROUTE_VLLM_SERVER")
+    mode = _text("MOEROUTE_VLLM")
+    if afd():
+        if mode not in ("", "local"):
+            raise ValueError(
+                f"MOEROUTE_VLLM must be local or unset with MOEROUTE_AFD=1, got {mode!r}"
+            )
+        afd_server()
+        afd_metrics(0)
+        return Settings("local")
     if not mode:
         return None
     if mode not in _MODES:
         raise ValueError(f"MOEROUTE_VLLM must be one of ({', '.join(_MODES)}), got {mode!r}")
     if mode != "lane":
         return Settings(mode)
-    if server and not server.startswith("unix:"):
-        raise ValueError(f"MOEROUTE_VLLM_SERVER must be unix:PATH, got {server!r}")
     return Settings(
         mode,
-        server or None,
+        _server("MOEROUTE_VLLM_SERVER") or None,
         _up_to(65_536, "MOEROUTE_VLLM_LANE_TOKENS", int, Settings.lane_tokens),
         _up_to(10_000, "MOEROUTE_VLLM_TIMEOUT_MS", float, Settings.timeout_ms),
     )

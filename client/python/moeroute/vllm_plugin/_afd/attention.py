@@ -1,0 +1,82 @@
+"""An attention worker's end: a source of its FFN worker's lane, for each micro-batch."""
+
+import torch
+from torch import Tensor
+from vllm.v1.worker.ubatching import dbo_current_ubatch_id
+
+from ... import connect
+from .meeting import Json, Worker
+from .peers import Peers
+
+_SECONDS_FOR_A_REASON = 2.0  # A lane can tell of a death sooner than the sockets do.
+
+
+class Attention:
+    current: "Attention | None" = None  # A compiled graph can hold no object.
+
+    def __init__(self, ffn: Worker, offer: Json, place: int, device: torch.device) -> None:
+        """`place` is its own among that FFN worker's sources."""
+        self._ffn, self._place, self._device = ffn, place, device
+        with connect(offer["server"]) as router:
+            self.sources = [router.join(tickets[place]) for tickets in offer["tickets"]]
+        self.step = torch.zeros(1, dtype=torch.int64, device=device)
+        self._steps = 0
+
+    def start(self, me: Worker, host: str, port: int) -> None:
+        self._peers = Peers(me)
+        self._me = me
+        self._peers.call(self._ffn, host, port)
+        self._peers.watch()
+        Attention.current = self
+
+    def begin_step(self, payload: str) -> None:
+        if reason := self._peers.failure():
+            raise ConnectionError(f"{self._me} cannot take a step: {reason}")
+        self._steps += 1
+        self.step.fill_(self._steps)
+        if self._place == 0:  # Every payload has all workers' token counts.
+            self._peers.announce(self._ffn, [self._steps, payload])
+
+    def check(self) -> None:
+        """Raises if any step that has finished got zeros for an FFN output."""
+        if any(source.stats().unanswered for source in self.sources):
+            if not self._peers.failure(_SECONDS_FOR_A_REASON):
+                self._peers.fail(f"{self._ffn} has not answered {self._me}")
+            raise ConnectionError(f"a step has lost its FFN output: {self._peers.failure()}")
+
+    def close(self) -> None:
+        if Attention.current is self:
+            Attention.current = None
+            self._peers.close()
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)  # A graph may be replaying.
+        for source in self.sources:
+            source.close()
+
+
+def _current() -> Attention:
+    if Attention.current is None:
+        raise RuntimeError("moeroute's connector must be open, got one that is not")
+    return Attention.current
+
+
+# The compiled model is the same for both micro-batches, so each call looks up its own.
+def _send(hidden_states: Tensor, logits: Tensor | None, layer: int) -> None:
+    end = _current()
+    source = end.sources[dbo_current_ubatch_id()]
+    source.submit(logits, hidden_states=hidden_states, step=end.step, layer=layer)
+
+
+def _receive(out: Tensor) -> None:
+    _current().sources[dbo_current_ubatch_id()].receive(out=out)
+
+
+_LIBRARY = torch.library.Library("moeroute_afd", "DEF")
+# `send` changes nothing, but a compiler would drop it, or move it behind `receive`.
+for _name, _arguments, _kernel in (
+    ("send", "Tensor(a!) hidden_states, Tensor? logits, int layer", _send),
+    ("receive", "Tensor(a!) out", _receive),
+):
+    _LIBRARY.define(f"{_name}({_arguments}) -> ()")
+    _LIBRARY.impl(_name, _kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"moeroute_afd::{_name}", lambda *_: None, lib=_LIBRARY)
