@@ -5,6 +5,7 @@ import json
 import os
 import random
 import tempfile
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -101,11 +102,15 @@ def _json_object(text: str) -> Json:
     return value
 
 
-def parser(description: str | None) -> argparse.ArgumentParser:
+def parser(description: str | None, model: str | None = None) -> argparse.ArgumentParser:
+    """With a `model`, the user has no choice of one."""
     made = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    made.add_argument("--model", required=True, choices=_MODELS)
+    if model:
+        made.set_defaults(model=model)
+    else:
+        made.add_argument("--model", required=True, choices=_MODELS)
     for name, meaning in (("config", "fields of config.json"), ("engine", "arguments of vllm.LLM")):
         made.add_argument(
             f"--{name}", type=_json_object, default={}, metavar="JSON", help=f"other {meaning}"
@@ -122,8 +127,8 @@ def _randomize(model: torch.nn.Module) -> None:
 
     The output's logits are tiny, so a seed alone decides a sampled token, the same in every run.
     """
-    torch.manual_seed(0)
     for name, weight in model.named_parameters():
+        torch.manual_seed(zlib.crc32(name.encode()))  # A worker may have only some of them.
         if name.endswith("bias"):
             weight.data.normal_(std=0.01)
         elif weight.ndim < 2:
@@ -137,7 +142,14 @@ def _randomize(model: torch.nn.Module) -> None:
 class Engine:
     """One for each process. `mode` is the plugin's, or "stock"."""
 
-    def __init__(self, options: argparse.Namespace, mode: str, steps: int, **more: Any) -> None:
+    def __init__(
+        self,
+        options: argparse.Namespace,
+        mode: str,
+        steps: int,
+        batches: tuple[int, ...] = BATCHES,
+        **more: Any,
+    ) -> None:
         self._folder = tempfile.TemporaryDirectory()
         self.folder = Path(self._folder.name)
         self.config = model_config(options)
@@ -152,7 +164,7 @@ class Engine:
         import vllm
 
         self._vllm = vllm
-        length, most = _PROMPT_TOKENS + steps + 1, max(BATCHES)
+        length, most = _PROMPT_TOKENS + steps + 1, max(batches)
         arguments = {
             "load_format": "dummy",
             "skip_tokenizer_init": True,
@@ -166,12 +178,15 @@ class Engine:
             "gpu_memory_utilization": 0.1,
             "compilation_config": {
                 "cudagraph_mode": "FULL_DECODE_ONLY",
-                "cudagraph_capture_sizes": list(BATCHES),
+                "cudagraph_capture_sizes": list(batches),
                 "inductor_compile_config": dict(_REPEATABLE),
             },
         }
-        self.llm = vllm.LLM(str(self.folder), **{**arguments, **more, **options.engine})
-        self.llm.apply_model(_randomize)
+        self.llm = self._start({"model": str(self.folder), **arguments, **more, **options.engine})
+        self.llm.collective_rpc("apply_model", args=(_randomize,))
+
+    def _start(self, arguments: Json) -> Any:
+        return self._vllm.LLM(**arguments)
 
     def describe(self) -> str:
         device = torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU"

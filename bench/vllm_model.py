@@ -26,7 +26,7 @@ import vllm_engine
 import vllm_timeline
 from vllm_engine import BATCHES, Engine, Json
 
-_FEW_STEPS = 8
+FEW_STEPS = 8
 _KINDS = ("equal", "tied", "different")
 _HEAD_START_CYCLES = 2_000_000  # About 1 ms, in which the host launches the graph.
 
@@ -53,15 +53,13 @@ def step_us(engine: Engine, batch: int, steps: int) -> float:
 
 
 def routing(engine: Engine, batch: int) -> vllm_timeline.Stretch | None:
-    """The median one. None if the timeline has no norm that Triton experts follow."""
-    kinds, file = torch.profiler.ProfilerActivity, engine.folder / "trace.json"
-    with torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA]) as profile:
-        engine.decode(batch, _FEW_STEPS)
-        torch.cuda.synchronize()
-    profile.export_chrome_trace(str(file))
-    events = json.loads(file.read_text(errors="replace"))["traceEvents"]
-    found = sorted(vllm_timeline.stretches(events))
-    return found[len(found) // 2] if found else None
+    profile = vllm_timeline.Profile()
+    engine.decode(batch, FEW_STEPS)
+    return profile.median(vllm_timeline.Ends())
+
+
+def greedy_tokens(engine: Engine) -> list[list[int]]:
+    return [tokens for batch in BATCHES for tokens in engine.decode(batch, FEW_STEPS, greedy=True)]
 
 
 def tally(engine: Engine) -> collections.Counter[str]:
@@ -75,12 +73,10 @@ def tally(engine: Engine) -> collections.Counter[str]:
 
 
 def measure(options: argparse.Namespace, mode: str) -> Json:
-    engine = Engine(options, mode, max(options.steps, _FEW_STEPS))
+    engine = Engine(options, mode, max(options.steps, FEW_STEPS))
     before = tally(engine) if mode == "shadow" else collections.Counter()  # vLLM's dummy runs.
     result: Json = {"mode": mode, "where": engine.describe()}
-    result["tokens"] = [
-        tokens for batch in BATCHES for tokens in engine.decode(batch, _FEW_STEPS, greedy=True)
-    ]
+    result["tokens"] = greedy_tokens(engine)
     # The profiler comes last, as it may leave launches slower.
     result["step_us"] = [step_us(engine, batch, options.steps) for batch in BATCHES]
     result["routing"] = [routing(engine, batch) for batch in BATCHES]
@@ -110,8 +106,7 @@ def summary(results: list[Json], layers: int, kernels: bool) -> list[str]:
             saved = (stock["step_us"][at] - step) / layers
             shown = f"{stretch.us:.1f}" if stretch else "unseen"
             lines.append(f"{result['mode']:8}{batch:6}{step:10.1f}{saved:8.1f}{shown:>9}")
-            for start, us, name in stretch.kernels if kernels and stretch else []:
-                lines.append(f"{'':14}at {start:5.1f} for {us:5.1f}  {name[:70]}")
+            lines += stretch.lines() if kernels and stretch else []
     for result in results[1:]:
         counts = "".join(f"; {name}: {count}" for name, count in result["report"].items())
         agree = agreement(result["tokens"], stock["tokens"])

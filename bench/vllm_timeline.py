@@ -1,20 +1,32 @@
 """Finds the routing stretches in a torch profiler's timeline of vLLM's decode graphs."""
 
+import json
 import re
+import tempfile
+from pathlib import Path
 from typing import Any, NamedTuple
 
-_NORM = re.compile("rms_?norm|rsqrt", re.IGNORECASE)
-_EXPERTS = "fused_moe_kernel"
+import torch
 
 
 class Stretch(NamedTuple):
-    """From the end of a layer's norm to the start of its first expert GEMM."""
+    """From the end of one kernel to the start of another."""
 
     us: float
     kernels: list[tuple[float, float, str]]  # Those that start in it: start, microseconds, name.
 
+    def lines(self) -> list[str]:
+        return [f"{'':14}at {at:5.1f} for {us:5.1f}  {name[:70]}" for at, us, name in self.kernels]
 
-def stretches(events: list[dict[str, Any]]) -> list[Stretch]:
+
+class Ends(NamedTuple):
+    """Patterns for the names of those two kernels."""
+
+    opening: str = "(?i)rms_?norm|rsqrt"
+    closing: str = "fused_moe_kernel"
+
+
+def stretches(events: list[dict[str, Any]], ends: Ends) -> list[Stretch]:
     """`events` are a Chrome trace's. Only the kernels of graph replays count."""
     replays = {
         each["args"]["correlation"] for each in events if "GraphLaunch" in each.get("name", "")
@@ -27,13 +39,33 @@ def stretches(events: list[dict[str, Any]]) -> list[Stretch]:
     ]
     found: list[Stretch] = []
     between: list[tuple[float, float, str]] = []
-    norm_end = None
+    opened = None
     for event in sorted(on_gpu, key=lambda each: each["ts"]):
-        if _NORM.search(event["name"]):
-            norm_end, between = event["ts"] + event["dur"], []
-        elif norm_end is not None and _EXPERTS in event["name"]:
-            found.append(Stretch(event["ts"] - norm_end, between))
-            norm_end = None
-        elif norm_end is not None:
-            between.append((event["ts"] - norm_end, event["dur"], event["name"]))
+        if re.search(ends.opening, event["name"]):
+            opened, between = event["ts"] + event["dur"], []
+        elif opened is not None and re.search(ends.closing, event["name"]):
+            found.append(Stretch(event["ts"] - opened, between))
+            opened = None
+        elif opened is not None:
+            between.append((event["ts"] - opened, event["dur"], event["name"]))
     return found
+
+
+class Profile:
+    """It runs from when it is made."""
+
+    def __init__(self) -> None:
+        kinds = torch.profiler.ProfilerActivity
+        self._profile = torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA])
+        self._profile.start()
+
+    def median(self, ends: Ends) -> Stretch | None:
+        """Ends it. None if it has no such stretch."""
+        torch.cuda.synchronize()
+        self._profile.stop()
+        with tempfile.TemporaryDirectory() as folder:
+            file = Path(folder, "trace.json")
+            self._profile.export_chrome_trace(str(file))
+            events = json.loads(file.read_text(errors="replace"))["traceEvents"]
+        found = sorted(stretches(events, ends))
+        return found[len(found) // 2] if found else None

@@ -38,7 +38,8 @@ def test_a_stretch_runs_from_the_last_norm_to_the_first_expert_gemm(bench):
         kernel("rms_norm_kernel", 100, 2, launch=8),
         kernel("fused_moe_kernel", 150, 2, launch=8),
     ]
-    assert bench("vllm_timeline").stretches(events) == [
+    script = bench("vllm_timeline")
+    assert script.stretches(events, script.Ends()) == [
         (9, [(-1, 5, "gate"), (4, 4, "topk<Renormalize>")])
     ]
 
@@ -56,6 +57,20 @@ def test_the_summary_gives_what_a_layer_saves(bench):
         "local 16 200.0 0.0 unseen",
         "local 128 304.0 -1.0 unseen",
         "local: agree 0.800; layers: 4",
+    ]
+
+
+def test_the_summary_gives_what_splitting_costs_a_layer(bench):
+    stretch = bench("vllm_timeline").Stretch(9, [])
+    whole = {"mode": "whole", "where": "here", "step_us": [100, 200, 300], "tokens": [[1, 2]]}
+    split = {"mode": "moeroute", "step_us": [140, 280, 420], "tokens": [[1, 3]]}
+    split |= {"routing": [stretch, None, None], "ahead": [0, 0.5, 1]}
+    lines = bench("afd").summary([whole, split], layers=4, kernels=False)
+    assert [" ".join(line.split()) for line in lines[5:]] == [
+        "moeroute 1 140.0 10.0 9.0 0.00",
+        "moeroute 16 280.0 20.0 unseen 0.50",
+        "moeroute 128 420.0 30.0 unseen 1.00",
+        "moeroute: agree 0.500",
     ]
 
 
