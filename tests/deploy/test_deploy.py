@@ -1,6 +1,7 @@
 """The files in deploy/, through the tools that read them."""
 
 import json
+import os
 import re
 import shutil
 import socket
@@ -35,6 +36,18 @@ def test_compose():
     )
     assert not PRIVILEGES.search(text)
     expect_known_flags(yaml.safe_load(text)["services"]["server"]["command"])
+
+
+def test_the_afd_pair_meets_at_its_ffn_worker():
+    command = ["docker-compose", "-f", DEPLOY / "compose.afd.yaml", "config"]
+    text = subprocess.check_output(command, env=os.environ | {"IMAGE": "any"}, text=True)
+    assert not PRIVILEGES.search(text)
+    services = yaml.safe_load(text)["services"]
+    assert sorted(services) == ["attention", "ffn"]
+    for role, service in services.items():
+        afd = json.loads(service["command"][0].removeprefix("--additional-config="))["afd"]
+        assert afd == {"role": role, "host": "ffn", "port": 6269}
+        assert service["environment"]["MOEROUTE_AFD"] == "1"
 
 
 @pytest.mark.parametrize("name", ["sidecar", "daemonset", "service"])
