@@ -13,10 +13,16 @@ from vllm.v1.worker.cpu_model_runner import CPUModelRunner
 
 
 class AttentionRunner(CPUModelRunner, attention_worker.AFDAttentionModelRunner):
+    get_model = attention_worker.AFDAttentionModelRunner.get_model
+
     def load_model(self, *arguments, **options):
         super().load_model(*arguments, **options)
         if self.parallel_config.use_ubatching:
             self._install_afd_ubatch_wrapper()
+
+    def _build_attention_metadata(self, *arguments, **options):
+        super()._build_attention_metadata(*arguments, **options)
+        return None, None  # With no cache vLLM gives an empty dict, and none for each micro-batch.
 
 
 class Attention(attention_worker.AFDAttentionWorker, cpu_worker.Worker):

@@ -1,5 +1,6 @@
 """Engines in processes of their own, as worker.py runs them."""
 
+import contextlib
 import json
 import os
 import queue
@@ -7,6 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 import torch
@@ -15,7 +17,9 @@ HERE = Path(__file__).parent
 HAS_GPU = torch.cuda.is_available()
 ENGINE = {
     "skip_tokenizer_init": True,
+    "dtype": "float32",  # In 16 bits, rounding would now and then change a token's experts.
     "moe_backend": "triton",
+    "distributed_executor_backend": "uni",
     "max_model_len": 32,
     "max_num_seqs": 4,
     "max_num_batched_tokens": 33,
@@ -46,7 +50,7 @@ def free_port():
 class Engine:
     def __init__(self, arguments, settings):
         self.process = subprocess.Popen(
-            [sys.executable, HERE / "worker.py", json.dumps(ENGINE | arguments)],
+            [sys.executable, "-Xfaulthandler", HERE / "worker.py", json.dumps(ENGINE | arguments)],
             env=os.environ | settings,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -68,7 +72,7 @@ class Engine:
         print(json.dumps(command), file=self.process.stdin, flush=True)
 
     def answer(self):
-        return self._answers.get(timeout=500)
+        return self._answers.get(timeout=300)
 
     def ask(self, *command):
         self.tell(*command)
@@ -76,12 +80,22 @@ class Engine:
 
     def stop(self):
         """Only one that does not end with its input is killed."""
-        self.process.stdin.close()
+        with contextlib.suppress(BrokenPipeError):
+            self.process.stdin.close()
         try:
             self.process.wait(20)
         except subprocess.TimeoutExpired:
             self.process.kill()
         print(*self.log[-60:], sep="")
+
+
+def await_ready(*engines):
+    """Fails with the first that does, since its peers would wait for it."""
+    pool = ThreadPoolExecutor(len(engines))
+    answers = [pool.submit(each.answer) for each in engines]
+    pool.shutdown(wait=False)
+    for each in as_completed(answers):
+        assert each.result() == "ready"
 
 
 class Deployment:
@@ -91,7 +105,7 @@ class Deployment:
         self.settings = {
             "PYTHONPATH": os.pathsep.join(str(each) for each in folders if each),
             "XDG_RUNTIME_DIR": str(folder),
-            "VLLM_CACHE_ROOT": str(folder),
+            "VLLM_CACHE_ROOT": str(checkpoint.with_name("vllm_cache")),
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
             "VLLM_USE_V2_MODEL_RUNNER": "0",
             "VLLM_MLA_DISABLE": "1",

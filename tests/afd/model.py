@@ -9,7 +9,7 @@ HIDDEN, WIDTH, EXPERTS, VOCABULARY, LAYERS = 128, 64, 16, 256, 3
 CONFIG = {
     "architectures": ["DeepseekV3ForCausalLM"],
     "model_type": "deepseek_v3",
-    "torch_dtype": "float16",
+    "torch_dtype": "float32",
     "num_hidden_layers": LAYERS,
     "first_k_dense_replace": 1,
     "vocab_size": VOCABULARY,

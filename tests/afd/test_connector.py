@@ -14,7 +14,7 @@ import model
 import numpy as np
 import pytest
 import torch
-from deployment import GRAPHS, HAS_GPU, MICRO_BATCHES, Deployment, free_port
+from deployment import GRAPHS, HAS_GPU, MICRO_BATCHES, Deployment, await_ready, free_port
 
 import moeroute
 
@@ -54,22 +54,18 @@ def deployment(checkpoint):
         yield made
 
 
-def await_ready(*roles):
-    for engines in roles:
-        assert [each.answer() for each in engines] == ["ready"] * len(engines)
-
-
 def generate(attentions):
     for engine, prompts in zip(attentions, PROMPTS, strict=False):
         engine.tell("generate", prompts, TOKENS)
     return [each.answer() for each in attentions]
 
 
-def assert_like_stock(outputs, stock):
+def assert_like_stock(outputs, stock, atol=0.005):
     """`stock` is vLLM alone, in one process."""
     for ours, prompts in zip(outputs, PROMPTS, strict=False):
+        assert "error" not in ours, ours
         theirs = stock.ask("generate", prompts, TOKENS)
-        torch.testing.assert_close(torch.tensor(ours), torch.tensor(theirs), rtol=0, atol=0.03)
+        torch.testing.assert_close(torch.tensor(ours), torch.tensor(theirs), rtol=0, atol=atol)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +87,7 @@ def assert_like_stock(outputs, stock):
 def test_a_split_model_has_the_logits_of_a_whole_one(deployment, attentions, options):
     stock = deployment.engine({})
     (ffn,), engines = deployment.start(attentions, **options)
-    await_ready([ffn, stock], engines)
+    await_ready(ffn, stock, *engines)
     for _ in range(2):  # The second time, the alignment comes with the routes.
         assert_like_stock(generate(engines), stock)
 
@@ -106,13 +102,20 @@ def test_a_split_model_has_the_logits_of_a_whole_one(deployment, attentions, opt
         assert layer["lanes"]["served"] + layer["lanes"]["in_line"] >= 2 * 2 * TOKENS
 
 
+def test_in_16_bits_it_has_those_of_a_whole_model_with_the_same_gate(deployment):
+    whole = deployment.engine({"dtype": "float16"}, MOEROUTE_VLLM="local")
+    (ffn,), (attention,) = deployment.start(dtype="float16")
+    await_ready(ffn, whole, attention)
+    assert_like_stock(generate([attention]), whole, atol=0.03)
+
+
 @pytest.mark.parametrize("expert_parallel", [False, True], ids=["tensor", "expert"])
 def test_two_ffn_workers_share_the_experts(deployment, expert_parallel):
     if HAS_GPU:
         pytest.skip("needs the host: vLLM's FFN workers exchange by NCCL, each on its own GPU")
     stock = deployment.engine({})
     ffns, attentions = deployment.start(2, 2, enable_expert_parallel=expert_parallel)
-    await_ready([*ffns, stock], attentions)
+    await_ready(*ffns, stock, *attentions)
     assert_like_stock(generate(attentions), stock)
     for ffn in ffns:
         for layer in ffn.ask("moeroute_report").values():
@@ -122,7 +125,7 @@ def test_two_ffn_workers_share_the_experts(deployment, expert_parallel):
 @kills
 def test_a_step_that_loses_its_ffn_worker_fails(deployment):
     (ffn,), (attention,) = deployment.start()
-    await_ready([ffn, attention])
+    await_ready(ffn, attention)
     ffn.ask("die_in_a_step")
     assert generate([attention]) == [
         {"error": "a step has lost its FFN output: FFN worker 0 has gone"}
@@ -132,7 +135,7 @@ def test_a_step_that_loses_its_ffn_worker_fails(deployment):
 @kills
 def test_the_others_name_an_attention_worker_that_dies(deployment):
     (ffn,), attentions = deployment.start(2)
-    await_ready([ffn], attentions)
+    await_ready(ffn, *attentions)
     attentions[1].ask("die_in_a_step")
     assert all("error" in each for each in generate(attentions))
     assert ffn.answer() == {"error": "FFN worker 0 cannot take a step: attention worker 1 has gone"}
@@ -142,11 +145,11 @@ def test_the_others_name_an_attention_worker_that_dies(deployment):
 
 
 def test_both_sides_refuse_settings_that_disagree(deployment):
-    (ffn,), (attention,) = deployment.start(attention={"dtype": "float32"})
+    (ffn,), (attention,) = deployment.start(attention={"dtype": "bfloat16"})
     rule = "dtype must be the same in every worker, got "
     assert [ffn.answer(), attention.answer()] == [
-        {"error": rule + "'float16' in FFN worker 0 and 'float32' in attention worker 0"},
-        {"error": rule + "'float32' in attention worker 0 and 'float16' in FFN worker 0"},
+        {"error": rule + "'float32' in FFN worker 0 and 'bfloat16' in attention worker 0"},
+        {"error": rule + "'bfloat16' in attention worker 0 and 'float32' in FFN worker 0"},
     ]
 
 
@@ -155,7 +158,7 @@ def test_workers_on_two_nodes_keep_afd_plugins_transport(deployment):
         pytest.skip("needs two GPUs, or none: NCCL refuses two ranks on one")
     stock = deployment.engine({})
     (ffn,), (attention,) = deployment.start(attention={"on_another_node": True}, apart=True)
-    await_ready([ffn, stock, attention])
+    await_ready(ffn, stock, attention)
     assert_like_stock(generate([attention]), stock)
     for each in (ffn, attention):
         assert sum("leaves the tokens to NCCL" in line for line in each.log) == 1
@@ -181,7 +184,7 @@ def test_the_server_counts_the_load(deployment, embedded, tmp_path):
             deployment.settings["MOEROUTE_AFD_SERVER"] = address
             stack.enter_context(moeroute.serve(address, metrics=metrics, expert_metrics=True))
         (ffn,), (attention,) = deployment.start()
-        await_ready([ffn, attention])
+        await_ready(ffn, attention)
 
         def load():
             server = [] if embedded else ["--server", address]
@@ -192,18 +195,23 @@ def test_the_server_counts_the_load(deployment, embedded, tmp_path):
         generate([attention])
         tokens = sum(len(prompt) + TOKENS - 1 for prompt in PROMPTS[0])
         routes = tokens * model.CONFIG["num_experts_per_tok"]
-        assert (load() - before).sum(1).tolist() == [0, routes, routes]
+        dense, *counted = (load() - before).sum(1).tolist()
+        # A GPU's FFN worker does not wait for the server, which may therefore miss a step.
+        least = 1 if HAS_GPU else routes
+        assert (dense, [least <= each <= routes for each in counted]) == (0, [True, True])
         with urllib.request.urlopen(f"http://{metrics}/metrics") as page:
             assert 'layer="2"' in page.read().decode()
 
 
 def test_reloaded_gates_reach_the_server(deployment, tmp_path):
+    first = str(model.write(tmp_path / "first"))
     other = str(model.write(tmp_path / "other", gates_seed=1))
     stock = deployment.engine({"model": other})
-    (ffn,), (attention,) = deployment.start()
-    await_ready([ffn, stock, attention])
+    (ffn,), (attention,) = deployment.start(model=first)
+    await_ready(ffn, stock, attention)
     generate([attention])
-    assert ffn.ask("reload", other) is None
+    model.write(tmp_path / "first", gates_seed=1)
+    assert ffn.ask("reload") is None
     assert_like_stock(generate([attention]), stock)
 
 

@@ -16,6 +16,7 @@ import traceback
 
 import torch
 import vllm
+from vllm.config import set_current_vllm_config
 from vllm.v1.executor import Executor
 
 import moeroute
@@ -57,9 +58,9 @@ def die_in_a_step(engine):
     doom(moeroute.Source, "submit")
 
 
-def reload(engine, checkpoint):
-    engine.collective_rpc("update_config", args=({"model_config": {"model": checkpoint}},))
-    engine.collective_rpc("reload_weights")
+def reload(executor):
+    with set_current_vllm_config(executor.vllm_config):  # afd-plugin's fails without.
+        executor.collective_rpc("reload_weights")
 
 
 def serve(engine, while_idle):

@@ -5,14 +5,24 @@ import contextlib
 import cpu_kernels
 import pytest
 import torch
-from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.model_executor.layers.attention import Attention
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.workspace import init_workspace_manager
 
 
-class Communicator(DeviceCommunicatorBase):
-    """Plain gloo, where vLLM's own for a CPU needs its CPU package."""
+class Communicator(CpuCommunicator):
+    """With the exchanges of uneven batches, which vLLM has only on GPUs."""
+
+    def all_gatherv(self, tensors, dim=0, sizes=None):
+        ranks = [None] * self.world_size
+        torch.distributed.all_gather_object(
+            ranks, [each.clone() for each in tensors], self.cpu_group
+        )
+        return [torch.cat(parts, dim) for parts in zip(*ranks, strict=True)]
+
+    def reduce_scatterv(self, tensor, dim=-1, sizes=None):
+        return self.all_reduce(tensor.clone()).split(sizes, dim)[self.rank_in_group]
 
 
 class Worker(CPUWorker):
