@@ -127,9 +127,10 @@ def test_a_step_that_loses_its_ffn_worker_fails(deployment):
     (ffn,), (attention,) = deployment.start()
     await_ready(ffn, attention)
     ffn.ask("die_in_a_step")
-    assert generate([attention]) == [
-        {"error": "a step has lost its FFN output: FFN worker 0 has gone"}
-    ]
+    # With one token, no later step can be the one that fails.
+    assert attention.ask("generate", PROMPTS[0], 1) == {
+        "error": "a step has lost its FFN output: FFN worker 0 has gone"
+    }
 
 
 @kills

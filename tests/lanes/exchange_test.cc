@@ -202,7 +202,7 @@ TEST_P(Lanes, AlignAStepToItsOwnBlockSize) {
     EXPECT_TRUE(Eventually([&] {
       const std::vector batches = {Inputs(40), Inputs(40)};
       for (const int source : {0, 1}) exchange.Submit(source, batches[source], {step});
-      CHECK_OK(exchange.lane.Expect(*plan_, Merged::RowsOf(batches), {step++}, stream_.get(),
+      CHECK_OK(exchange.lane.Expect(plan_, Merged::RowsOf(batches), {step++}, stream_.get(),
                                     block_size));
       absl::SleepFor(absl::Milliseconds(5));
       const Route::Outputs outputs = OrDie(exchange.lane.Wait(stream_.get()));
@@ -215,7 +215,7 @@ TEST_P(Lanes, AlignAStepToItsOwnBlockSize) {
   const std::array<int64_t, 2> rows = {1, 1};
   for (const int64_t size : {int64_t{-1}, int64_t{9}, int64_t{1} << 32}) {
     EXPECT_THAT(
-        exchange.lane.Expect(*plan_, rows, {step}, stream_.get(), size),
+        exchange.lane.Expect(plan_, rows, {step}, stream_.get(), size),
         IsInvalid(absl::StrCat("block_size must be between 0 and the plan's (8), got ", size)));
   }
   EXPECT_THAT(exchange.lane.Expect(std::nullopt, rows, {step, 0}, stream_.get(), 8),

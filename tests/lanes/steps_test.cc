@@ -141,9 +141,9 @@ TEST_P(Lanes, AreAllServedWhenSixAreBusyAtOnce) {
   };
   for (int rows = 11; rows <= 16; ++rows) {
     const Route inputs = Inputs(rows);
-    Client& client = clients.emplace_back(Open(absl::Seconds(1)), inputs,
-                                          std::get<Route>(CopiedTo(device(), inputs)),
-                                          OrDie(kernels::NewStream(device())));
+    Client& client =
+        clients.emplace_back(Open(), inputs, std::get<Route>(CopiedTo(device(), inputs)),
+                             OrDie(kernels::NewStream(device())));
     if (device().is_cuda()) client.graph.emplace(client.stream.get(), [&] { run(client); });
   }
   std::vector<std::jthread> threads;

@@ -46,7 +46,9 @@ def test_numpy_arrays(router):
 
 def test_a_route_and_the_op_start_from_hidden_states(router, layer):
     gate = dict(zip(("hidden_states", "gate_weight", "gate_bias"), layer, strict=True))
-    assert lists(router.route(CONFIG, **gate, block_size=4)) == from_logits(*layer)
+    # A server's logits have the bits of its own device.
+    wanted = moeroute.local().route(CONFIG, router.gate(*layer), block_size=4)
+    assert lists(router.route(CONFIG, **gate, block_size=4)) == lists(wanted)
     options = {**gate, "topk": 3, "scoring_func": "sigmoid", "block_size": 4}
     assert [each.tolist() for each in ops.route(**options)] == from_logits(*layer)
     detached = {**options, "gate_weight": layer[1].detach()}

@@ -65,7 +65,7 @@ def test_the_summary_gives_what_splitting_costs_a_layer(bench):
     whole = {"mode": "whole", "where": "here", "step_us": [100, 200, 300], "tokens": [[1, 2]]}
     split = {"mode": "moeroute", "step_us": [140, 280, 420], "tokens": [[1, 3]]}
     split |= {"routing": [stretch, None, None], "ahead": [0, 0.5, 1]}
-    lines = bench("afd").summary([whole, split], layers=4, kernels=False)
+    lines = bench("vllm_afd").summary([whole, split], layers=4, kernels=False)
     assert [" ".join(line.split()) for line in lines[5:]] == [
         "moeroute 1 140.0 10.0 9.0 0.00",
         "moeroute 16 280.0 20.0 unseen 0.50",

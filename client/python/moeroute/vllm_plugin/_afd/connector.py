@@ -200,7 +200,7 @@ class Connector(P2pNcclAFDConnector):
         return ""
 
     def close(self) -> None:
-        for end in filter(None, (self._attention, self._ffn)):
+        if end := self._attention or self._ffn:
             end.close()
         self._attention = self._ffn = None
         super().close()

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from ... import Plan, Router, Routes
-from ..._stages import Constants
 from .._alignment import Blocks, Prepared
 from .._runner import Service
 
@@ -36,7 +35,7 @@ class Experts:
             **self._gate(),
         )
 
-    def _gate(self) -> Constants:
+    def _gate(self) -> dict[str, Any]:
         if not self._has_gate:
             return {}
         gate = self.service.own_gate

@@ -32,10 +32,10 @@ class Meeting:
         self._arrived: dict[Worker, Json] = {}
         with self._waiting_for(str(HOST)):
             # Shared, since afd-plugin's own transport may meet at this port next.
-            store = torch.distributed.TCPStore(
+            store = torch.distributed.TCPStore(  # type: ignore[attr-defined]
                 host, port, None, me == HOST, _TO_ARRIVE, wait_for_workers=False, multi_tenant=True
             )
-        self._store = torch.distributed.PrefixStore("moeroute", store)
+        self._store = torch.distributed.PrefixStore("moeroute", store)  # type: ignore[attr-defined]
 
     @contextlib.contextmanager
     def _waiting_for(self, whom: str) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """Times a DeepSeek-shaped model's decode step, whole and split by afd-plugin.
 
-    python bench/afd.py                                           # On one GPU, under MPS.
-    python bench/afd.py --gpus 0 1 --modes moeroute halves nccl
+    python bench/vllm_afd.py    # On one GPU, under MPS.
+    python bench/vllm_afd.py --gpus 0 1 --modes moeroute halves nccl
 
 It needs vLLM and afd-plugin, and downloads nothing: the weights are random.
 
