@@ -14,7 +14,8 @@ struct LaunchShape {
   int warps = 1;
   int shared_bytes = 0;
   bool one_cluster = false;
-  int copies = 1;  // Of all that, one after another in the grid.
+  int copies = 1;   // Of all that, side by side. blockIdx.y tells them apart.
+  int repeats = 1;  // Likewise, but along blockIdx.x, which may pass 65,535.
 };
 
 // The kernel may start while the one before it still runs. It must call AwaitEarlierKernels()
@@ -28,7 +29,7 @@ cudaError_t Launch(void (*kernel)(Parameters...), const LaunchShape& shape, cons
   attributes[1].id = cudaLaunchAttributeClusterDimension;
   attributes[1].val.clusterDim = {static_cast<unsigned>(shape.blocks), 1, 1};
   const unsigned used = shape.one_cluster && shape.blocks > 1 ? 2 : 1;
-  const cudaLaunchConfig_t config = {.gridDim = dim3(shape.blocks * shape.copies),
+  const cudaLaunchConfig_t config = {.gridDim = dim3(shape.blocks * shape.repeats, shape.copies),
                                      .blockDim = dim3(shape.warps * kWarpSize),
                                      .dynamicSmemBytes = static_cast<size_t>(shape.shared_bytes),
                                      .stream = queue.stream,

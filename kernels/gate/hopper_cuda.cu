@@ -273,7 +273,7 @@ cudaError_t LaunchHopperGate(const GateArgs& args, const Queue& queue) {
                              .warps = variant.warps,
                              .shared_bytes = variant.fixed_bytes + ring_bytes,
                              .one_cluster = true,
-                             .copies = variant.Tiles(args)};
+                             .repeats = variant.Tiles(args)};
   return Launch(variant.kernel, shape, queue, matrices, args, stages);
 }
 

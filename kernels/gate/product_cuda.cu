@@ -229,7 +229,7 @@ cudaError_t LaunchGate(const GateArgs& args, const Queue& queue) {
                              .warps = warps,
                              .shared_bytes = variant.shared_bytes + warps * variant.bytes_a_warp,
                              .one_cluster = true,
-                             .copies = variant.Tiles(args)};
+                             .repeats = variant.Tiles(args)};
   return Launch(variant.kernel, shape, queue, args);
 }
 
