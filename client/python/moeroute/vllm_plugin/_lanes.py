@@ -107,7 +107,9 @@ class Lanes:
             each for layer in self._plans for each in (layer.bias(), *layer.tables().values())
         ]
         parts = [each.flatten().view(torch.uint8) for each in tensors if isinstance(each, Tensor)]
-        return torch.cat([each.to(parts[0].device) for each in parts]) if parts else torch.empty(0)
+        if not parts:
+            return torch.empty(0, device="cpu")
+        return torch.cat([each.to(parts[0].device) for each in parts])
 
     def refresh(self) -> None:
         if not self._lanes:
