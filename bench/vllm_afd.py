@@ -23,7 +23,6 @@ import contextlib
 import json
 import multiprocessing
 import os
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -71,14 +70,14 @@ def _batches(mode: str) -> tuple[int, ...]:
     return tuple(each * (2 if mode == "halves" else 1) for each in BATCHES)
 
 
-def _start(options: argparse.Namespace, mode: str, role: str | None, port: int) -> None:
+def _start(options: argparse.Namespace, mode: str, role: str | None) -> None:
     os.environ.update(
         MOEROUTE_AFD=str(int(mode in ("moeroute", "halves"))), VLLM_USE_V2_MODEL_RUNNER="0"
     )
     more: Json = dict(_HALVES) if mode == "halves" else {}
     if role:
         ranks = {"num_attention_ranks": 1, "num_ffn_ranks": 1}
-        more["additional_config"] = {"afd": {"role": role, "port": port, **ranks}}
+        more["additional_config"] = {"afd": {"role": role, "port": options.port, **ranks}}
     kind, routing = FfnEngine if role == "ffn" else Engine, "stock" if role else "local"
     steps = max(options.steps, vllm_model.FEW_STEPS)
     _own["engine"] = engine = kind(options, routing, steps, _batches(mode), **more)
@@ -121,11 +120,9 @@ def _await_starts(starts: list[Future[None]]) -> None:
 
 
 def measure(options: argparse.Namespace, mode: str) -> Json:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     with _process(options.gpus[0]) as attention, _process(options.gpus[-1]) as ffn:
         roles = {None: attention} if mode == "whole" else {"ffn": ffn, "attention": attention}
-        _await_starts([each(_start, options, mode, role, port) for role, each in roles.items()])
+        _await_starts([each(_start, options, mode, role) for role, each in roles.items()])
         ours = mode in ("moeroute", "halves")
         result: Json = {"mode": mode, "step_us": [], "ahead": [], "routing": []}
         result["where"] = attention(_call, Engine.describe).result()
@@ -177,6 +174,7 @@ def main() -> None:
     parser.add_argument(
         "--gpus", nargs=2, default=["0", "0"], metavar=("ATTENTION", "FFN"), help="default: 0 0"
     )
+    parser.add_argument("--port", type=vllm_engine.positive, default=6269, help="where they meet")
     parser.add_argument("--steps", type=vllm_engine.positive, default=128, help="to time")
     parser.add_argument("--kernels", action="store_true", help="list the routing's kernels")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")

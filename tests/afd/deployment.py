@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import queue
+import random
 import socket
 import subprocess
 import sys
@@ -43,8 +44,11 @@ MICRO_BATCHES = {
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Below those that Linux gives to connections, one of which could take it meanwhile."""
+    while True:
+        address = ("127.0.0.1", random.SystemRandom().randrange(10_000, 32_768))
+        with contextlib.suppress(OSError), socket.create_server(address):
+            return address[1]
 
 
 class Engine:

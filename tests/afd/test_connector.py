@@ -126,6 +126,7 @@ def test_two_ffn_workers_share_the_experts(deployment, expert_parallel):
 def test_a_step_that_loses_its_ffn_worker_fails(deployment):
     (ffn,), (attention,) = deployment.start()
     await_ready(ffn, attention)
+    generate([attention])  # The FFN worker may still have been in a warm-up step.
     ffn.ask("die_in_a_step")
     # With one token, no later step can be the one that fails.
     assert attention.ask("generate", PROMPTS[0], 1) == {

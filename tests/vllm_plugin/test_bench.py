@@ -88,10 +88,11 @@ def test_only_a_gate_that_depends_on_the_batch_changes_experts(bench):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and this machine has none")
-@pytest.mark.parametrize("model", ["qwen3", "deepseek"])
-def test_the_scripts_run(model):
+@pytest.mark.parametrize(("model", "attention"), [("qwen3", "ATTN"), ("deepseek", "MLA")])
+def test_the_scripts_run(model, attention):
     def output(script, *options):
         command = [sys.executable, BENCH / script, "--model", model, *options]
+        command.append(f'--engine={{"attention_backend": "TRITON_{attention}"}}')
         return subprocess.check_output(command, text=True)
 
     timed = output(

@@ -30,6 +30,7 @@ if __name__ == "__main__":
         ".", load_format="dummy", skip_tokenizer_init=True, dtype="float16", moe_backend="triton",
         max_model_len=16, max_num_seqs=4, max_num_batched_tokens=16, gpu_memory_utilization=0.1,
         enable_prefix_caching=False, enforce_eager=not torch.cuda.is_available(),
+        attention_backend="TRITON_ATTN" if torch.cuda.is_available() else None,
     )
     (output,) = llm.generate(
         {"prompt_token_ids": [1, 2, 3]},

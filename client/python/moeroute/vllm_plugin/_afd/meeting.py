@@ -30,7 +30,7 @@ class Meeting:
     def __init__(self, host: str, port: int, me: Worker) -> None:
         self._me, self._where = me, f"{host}:{port}"
         self._arrived: dict[Worker, Json] = {}
-        with self._waiting_for(str(HOST)):
+        with self._waiting_for("the others" if me == HOST else str(HOST)):
             # Shared, since afd-plugin's own transport may meet at this port next.
             store = torch.distributed.TCPStore(  # type: ignore[attr-defined]
                 host, port, None, me == HOST, _TO_ARRIVE, wait_for_workers=False, multi_tenant=True
