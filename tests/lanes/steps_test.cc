@@ -200,7 +200,7 @@ TEST_P(Lanes, AHundredThousandReplaysOfTwoMicroBatchesMatchTheLocalCall) {
   if (!device().is_cuda()) GTEST_SKIP() << "needs a lane on a GPU: the host has no graphs";
   constexpr int kCases = 50;
   Stream stream = stream_.get();
-  const std::array lanes = {Open(absl::Milliseconds(200)), Open(absl::Milliseconds(200))};
+  const std::array lanes = {Open(), Open()};
   std::vector<Route> cases;
   std::vector<Route::Outputs> expected;
   for (int i = 0; i < kCases; ++i) {
