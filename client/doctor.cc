@@ -82,7 +82,8 @@ Detail RoundTrip(const std::string& address, Device device, bool by_lane) {
   logits[7] = 1;
   Route call = {.config = {256, 8},
                 .logits = Tensor::Matrix(DType::kFloat32, 1, 256, logits.data()),
-                .block_size = 64};
+                .block_size = 64,
+                .layer = Route::kUncounted};
   ASSIGN_OR_RETURN(const auto stream, kernels::NewStream(device));
   ASSIGN_OR_RETURN(call.logits, kernels::Clone(call.logits, device, stream.get()));
   ASSIGN_OR_RETURN(const Router router, Router::Connect(address, {kTimeout}));

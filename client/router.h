@@ -75,8 +75,9 @@ class Plan {
     return runner_->Outputs(std::move(op), options);
   }
 
-  // Replaces the constants that `changes` has by others of the same dtype and shape. Calls queued
-  // on `stream` before this see the old values; later calls and graph replays see the new.
+  // Replaces the constants that `changes` has by others of the same dtype and shape, or a placement
+  // by any. Calls queued on `stream` before this see the old values; later calls and graph replays
+  // see the new.
   absl::Status Update(Op changes, Stream stream = nullptr) const {
     return runner_->UpdateAndTell(std::move(changes), stream);
   }

@@ -8,11 +8,15 @@
 #include "kernels/select/select.h"
 #include "kernels/tensor.h"
 
+namespace moeroute {
+struct Rebalance;
+}
+
 namespace moeroute::kernels {
 
-// What every operator comes down to: compute the logits, choose each row's experts, then group the
-// routes. A selection after a gate reads private logits, and groupings after a selection work on a
-// private copy of its ids.
+// What a routing operator comes down to: compute the logits, choose each row's experts, then group
+// the routes. A selection after a gate reads private logits, and groupings after a selection work
+// on a private copy of its ids.
 struct Pipeline {
   int64_t PrivateLogits() const { return gate && select ? int64_t{gate->rows} * gate->experts : 0; }
 
@@ -37,6 +41,7 @@ struct Pipeline {
   std::optional<GateArgs> gate;
   std::optional<SelectArgs> select;
   GroupStages groups;
+  const Rebalance* rebalance = nullptr;  // In place of them all, and only on the CPU.
 };
 
 inline Floats FloatsOf(const Tensor& tensor) {

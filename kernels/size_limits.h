@@ -10,6 +10,7 @@ inline constexpr int64_t kMaxRoutes = 1 << 26;  // Tokens times experts a token.
 inline constexpr int64_t kMaxOutputElements = 1 << 28;
 inline constexpr int64_t kMaxHiddenSize = 32768;
 inline constexpr int64_t kMaxLayers = 1024;
+inline constexpr int64_t kMaxRebalancedSlots = 1 << 18;  // In all layers.
 inline constexpr int64_t kMaxGroups = 32;
 inline constexpr int64_t kMaxGroupedTopk = 32;
 

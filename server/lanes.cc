@@ -110,6 +110,7 @@ absl::Status Lanes::Open(Session& session, const v1::OpenLaneRequest& request) {
   lane::Layout::Plans plans;
   for (const uint64_t id : request.plan_ids()) {
     ASSIGN_OR_RETURN(plans.emplace_back(), session.plans.Find(id));
+    session.places.Set(id, std::ssize(plans) - 1);
   }
   ASSIGN_OR_RETURN(details.layout,
                    lane::Layout::Create(plans, request.max_tokens(), request.sources_size()));

@@ -2,6 +2,9 @@
 
 #include <spdlog/spdlog.h>
 
+#include <condition_variable>
+#include <ranges>
+
 #include "kernels/cuda/runtime.h"
 #include "kernels/engine/tensor_memory.h"
 #include "kernels/size_limits.h"
@@ -13,12 +16,19 @@ namespace {
 using lane::Tally;
 
 constexpr size_t kMaxTables = 2048;
+constexpr std::chrono::minutes kPeriod(1);
 
-// Shared experts come after the others, and so are not counted, unless each rank has its own.
-int64_t ExpertsOf(const Route& route) {
-  return (route.logical_to_physical_map.given() ? route.num_physical_experts
-                                                : route.config.num_experts) +
-         (route.shared_per_rank && route.num_shared_experts > 0 ? route.ep_size : 0);
+int64_t LayerOf(const Route& route, int64_t default_layer) {
+  return route.layer == -1 ? default_layer : route.layer;
+}
+
+// With its placement in host memory.
+absl::StatusOr<Route> OnHost(Route route, const Executor& executor) {
+  for (Tensor* table : {&route.logical_to_physical_map, &route.logical_replica_count}) {
+    if (!table->device.is_cuda()) continue;
+    ASSIGN_OR_RETURN(*table, kernels::Clone(*table, Device::Cpu(), executor.Borrow().get()));
+  }
+  return route;
 }
 
 }  // namespace
@@ -56,18 +66,24 @@ uint64_t* Load::CountersFor(const Key& key) {
   if (!table.ok()) return nullptr;
   if (tables_.size() + 1 == kMaxTables)
     spdlog::warn("load is counted for {} kinds of layer, and will be for no more", kMaxTables);
+  recent_.try_emplace({std::get<0>(key), std::get<1>(key)});
   return tables_.emplace(key, *table).first->second.as<uint64_t>();
 }
 
 Tally Load::For(const Route& route, int64_t default_layer, Device device, const void* counter) {
-  const int64_t experts = ExpertsOf(route);
-  return {.counters = CountersFor({route.layer >= 0 ? route.layer : default_layer, experts,
-                                   device.cuda_ordinal, device.is_cuda() ? nullptr : counter}),
+  if (route.layer == Route::kUncounted) return {};
+  Arrangement arrangement = Arrangement::Of(route);
+  const int64_t layer = LayerOf(route, default_layer);
+  const int64_t experts = arrangement.ids();
+  uint64_t* const counters =
+      CountersFor({layer, experts, device.cuda_ordinal, device.is_cuda() ? nullptr : counter});
+  Rearrange({layer, experts}, std::move(arrangement));
+  return {.counters = counters,
           .experts = kernels::Narrow(experts),
           .aligns_every_id = experts > 0 && (!route.expert_map.given() || route.map_after)};
 }
 
-void Load::Count(const kernels::Operator& op, const Executor& executor) {
+void Load::Count(const kernels::Operator& op, kernels::Plan* plan, const Executor& executor) {
   Route route;
   if (const auto* align = std::get_if<AlignBlockSize>(&op)) {
     // It has no experts, so of its ids only the number is used.
@@ -76,7 +92,11 @@ void Load::Count(const kernels::Operator& op, const Executor& executor) {
         .sorted_token_ids = align->out.sorted_token_ids,
         .num_tokens_post_pad = align->out.num_tokens_post_pad};
   } else if (const auto* whole = std::get_if<Route>(&op)) {
-    route = *whole;
+    const absl::StatusOr<Route> known =
+        OnHost(plan != nullptr ? std::get<Route>(plan->Prototype()) : *whole, executor);
+    if (!known.ok()) return;
+    route = *known;
+    route.out = whole->out;
   }
   if (route.out.ids.size() == 0) return;
   const Device device = route.out.ids.device;
@@ -104,28 +124,78 @@ absl::StatusOr<uint64_t*> Load::Fetch(const Tensor& table) {
   return copy.as<uint64_t>();
 }
 
+std::vector<uint64_t> Load::Total(const Kind& kind) {
+  const auto [layer, experts] = kind;
+  std::unique_lock lock(mutex_);
+  const std::map<Key, Tensor> tables(tables_.lower_bound({layer, experts, -1, nullptr}),
+                                     tables_.lower_bound({layer, experts + 1, -1, nullptr}));
+  lock.unlock();
+  std::vector<uint64_t> total(Tally::kExperts + experts);
+  bool whole = true;
+  for (const auto& [key, table] : tables) {
+    const absl::StatusOr<uint64_t*> counters = Fetch(table);
+    whole &= counters.ok();
+    for (size_t i = 0; counters.ok() && i < total.size(); ++i)
+      total[i] += std::atomic_ref((*counters)[i]).load();
+  }
+  lock.lock();
+  if (whole) recent_.at(kind).Advance(std::span(total).subspan(Tally::kExperts));
+  return total;
+}
+
+std::vector<Load::Kind> Load::Kinds() {
+  const std::lock_guard lock(mutex_);
+  const auto kinds = std::views::keys(recent_);
+  return {kinds.begin(), kinds.end()};
+}
+
+void Load::Rearrange(const Route& route, int64_t default_layer) {
+  Arrangement arrangement = Arrangement::Of(route);
+  const Kind kind = {LayerOf(route, default_layer), arrangement.ids()};
+  Rearrange(kind, std::move(arrangement));
+}
+
+void Load::Rearrange(const Kind& kind, Arrangement arrangement) {
+  std::unique_lock lock(mutex_);
+  const auto found = recent_.find(kind);
+  if (found == recent_.end() || found->second.arrangement() == arrangement) return;
+  if (found->second.arrangement().ids() == 0)
+    return found->second.Rearrange(std::move(arrangement));
+  lock.unlock();
+  const std::lock_guard reading(reading_mutex_);
+  Total(kind);
+  lock.lock();
+  found->second.Rearrange(std::move(arrangement));
+}
+
+void Load::EndPeriod() {
+  const std::lock_guard reading(reading_mutex_);
+  for (const Kind& kind : Kinds()) {
+    Total(kind);
+    const std::lock_guard lock(mutex_);
+    recent_.at(kind).EndPeriod();
+  }
+}
+
+void Load::EndPeriods(const std::stop_token& stop) {
+  std::mutex unshared;
+  std::unique_lock lock(unshared);
+  std::condition_variable_any timer;
+  while (!timer.wait_for(lock, stop, kPeriod, [&] { return stop.stop_requested(); })) EndPeriod();
+}
+
 void Load::Read(v1::GetActivityResponse& activity) {
   const std::lock_guard reading(reading_mutex_);
-  std::unique_lock lock(mutex_);
-  const std::map<Key, Tensor> tables = tables_;
-  lock.unlock();
-  v1::GetActivityResponse::Layer* last = nullptr;
-  for (const auto& [key, table] : tables) {
-    const int64_t layer = std::get<0>(key);
-    const int64_t experts = std::get<1>(key);
-    const absl::StatusOr<uint64_t*> counters = Fetch(table);
-    if (!counters.ok()) continue;
-    const auto counter = [&](int64_t i) { return std::atomic_ref((*counters)[i]).load(); };
-    activity.set_aligned_routes(activity.aligned_routes() + counter(Tally::kAlignedRoutes));
-    activity.set_aligned_slots(activity.aligned_slots() + counter(Tally::kAlignedSlots));
-    if (experts == 0) continue;
-    if (last == nullptr || last->layer() != layer || last->load_size() != experts) {
-      last = activity.add_layers();
-      last->set_layer(layer);
-      last->mutable_load()->resize(kernels::Narrow(experts), 0);
-    }
-    for (int i = 0; i < experts; ++i)
-      last->set_load(i, last->load(i) + counter(Tally::kExperts + i));
+  for (const Kind& kind : Kinds()) {
+    const std::vector<uint64_t> total = Total(kind);
+    activity.set_aligned_routes(activity.aligned_routes() + total[Tally::kAlignedRoutes]);
+    activity.set_aligned_slots(activity.aligned_slots() + total[Tally::kAlignedSlots]);
+    if (kind.second == 0) continue;
+    v1::GetActivityResponse::Layer& layer = *activity.add_layers();
+    layer.set_layer(kind.first);
+    layer.mutable_load()->Assign(total.begin() + Tally::kExperts, total.end());
+    const std::lock_guard lock(mutex_);
+    recent_.at(kind).Describe(layer);
   }
 }
 

@@ -25,6 +25,14 @@ prometheus::Histogram& Seconds(Registry& registry, std::string_view name, const 
   return Family(prometheus::BuildHistogram(), registry, name, help).Add({}, bounds);
 }
 
+// The largest over the mean.
+double Imbalance(const std::vector<uint64_t>& load) {
+  const uint64_t total = std::reduce(load.begin(), load.end());
+  return total == 0 ? 1
+                    : static_cast<double>(std::ranges::max(load) * load.size()) /
+                          static_cast<double>(total);
+}
+
 // What is read when it is asked for.
 class Readings : public prometheus::Collectable {
  public:
@@ -65,16 +73,30 @@ class Readings : public prometheus::Collectable {
         Family(BuildGauge(), now, "layer_imbalance",
                "The busiest expert's routes over the mean, in the last minute or two.");
     auto& each = Family(BuildCounter(), now, "expert_routes_total", "Routes to one expert.");
+    auto& balance = Family(BuildGauge(), now, "layer_rank_balance",
+                           "The mean rank's recent routes over the busiest's.");
+    auto& of_expert =
+        Family(BuildGauge(), now, "recent_expert_routes", "Recent routes to one logical expert.");
+    auto& of_rank = Family(BuildGauge(), now, "recent_rank_routes", "Recent routes to one rank.");
     for (const v1::GetActivityResponse::Layer& layer : activity.layers()) {
-      prometheus::Labels labels = {
+      const prometheus::Labels labels = {
           {"layer", layer.layer() < 0 ? "none" : absl::StrCat(layer.layer())},
           {"experts", absl::StrCat(layer.load_size())}};
       set(routes, labels, std::reduce(layer.load().begin(), layer.load().end()));
       imbalance.Add(labels).Set(RecentImbalance(layer));
-      for (int expert = 0; by_expert_ && expert < layer.load_size(); ++expert) {
-        labels["expert"] = absl::StrCat(expert);
-        set(each, labels, layer.load(expert));
-      }
+      if (!layer.recent_rank_load().empty())
+        balance.Add(labels).Set(
+            1 / Imbalance({layer.recent_rank_load().begin(), layer.recent_rank_load().end()}));
+      const auto set_each = [&](auto& family, const std::string& label, const auto& counts) {
+        prometheus::Labels own = labels;
+        for (int i = 0; by_expert_ && i < counts.size(); ++i) {
+          own[label] = absl::StrCat(i);
+          set(family, own, counts[i]);
+        }
+      };
+      set_each(each, "expert", layer.load());
+      set_each(of_expert, "expert", layer.recent_load());
+      set_each(of_rank, "rank", layer.recent_rank_load());
     }
   }
 
@@ -85,10 +107,7 @@ class Readings : public prometheus::Collectable {
     if (absl::Now() - history.newer_at > absl::Minutes(1))
       history = {history.newer, load, absl::Now()};
     for (size_t i = 0; i < history.older.size(); ++i) load[i] -= history.older[i];
-    const uint64_t total = std::reduce(load.begin(), load.end());
-    return total == 0 ? 1
-                      : static_cast<double>(std::ranges::max(load) * load.size()) /
-                            static_cast<double>(total);
+    return Imbalance(load);
   }
 
   struct History {

@@ -165,7 +165,9 @@ absl::Status Server::RunOperator(kernels::Operator& op) {
   const auto beside_inputs = [home](std::string_view /*name*/, const Tensor& shape) {
     return kernels::Allocate(shape, home);
   };
-  return executor->Run(op, nullptr, {.allocate = beside_inputs});
+  RETURN_IF_ERROR(executor->Run(op, nullptr, {.allocate = beside_inputs}));
+  parts_->metrics.load.Count(op, nullptr, *executor);
+  return absl::OkStatus();
 }
 
 }  // namespace moeroute

@@ -46,14 +46,6 @@ absl::Status ResolveBuffer(Session* session, const kernels::Field& field,
   return absl::OkStatus();
 }
 
-int64_t ConstantBytes(kernels::Operator& op) {
-  int64_t bytes = 0;
-  for (const kernels::Field& field : kernels::FieldsOf(op).GivenTensors()) {
-    if (field.role == kernels::Role::kConstant) bytes += kernels::DenseBytes(field.tensor());
-  }
-  return bytes;
-}
-
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Session>> Service::SessionOf(Context context,
@@ -124,7 +116,7 @@ absl::Status Service::Run(Context context, kernels::Operator op, const v1::Call&
   metrics_.queue_seconds.Observe(Seconds(started - arrived));
   metrics_.run_seconds.Observe(Seconds(finished - started));
   if (session != nullptr) session->traffic->Add(finished - arrived);
-  metrics_.load.Count(op, *executor);
+  metrics_.load.Count(op, plan.get(), *executor);
   return absl::OkStatus();
 }
 
@@ -199,7 +191,7 @@ absl::Status Service::Handle(Context context, const v1::CreatePlanRequest& reque
     ASSIGN_OR_RETURN(auto plan, kernels::Plan::Create(op, executor->Borrow().get()));
     return sessions_.reaper().Adopt(std::move(plan));
   };
-  ASSIGN_OR_RETURN(const uint64_t id, session->plans.Add(ConstantBytes(op), create));
+  ASSIGN_OR_RETURN(const uint64_t id, session->plans.Add(kernels::Plan::ConstantBytes(op), create));
   response.set_plan_id(id);
   return absl::OkStatus();
 }
@@ -216,12 +208,17 @@ absl::Status Service::Handle(Context context, const v1::UpdatePlanRequest& reque
   kernels::Plan::Streams streams;
   for (const Executor& each : executors_.all())
     streams[each.device.cuda_ordinal] = borrowed.emplace_back(each.Borrow()).get();
-  return plan->Update(std::move(op), executor->stream.get(), streams);
+  RETURN_IF_ERROR(plan->Update(std::move(op), executor->stream.get(), streams));
+  const kernels::Operator updated = plan->Prototype();
+  if (const auto* route = std::get_if<moeroute::Route>(&updated))
+    metrics_.load.Rearrange(*route, session->places.Of(request.plan_id()));
+  return absl::OkStatus();
 }
 
 absl::Status Service::Handle(Context context, const v1::ReleasePlanRequest& request,
                              v1::ReleasePlanResponse& /*response*/) {
   ASSIGN_OR_RETURN(const auto session, SessionOf(context, request.session_token()));
+  session->places.Forget(request.plan_id());
   return session->plans.Remove(request.plan_id()).status();
 }
 
@@ -235,14 +232,14 @@ absl::Status Service::Handle(Context /*context*/, const v1::GetActivityRequest& 
                              v1::GetActivityResponse& response) {
   ASSIGN_OR_RETURN(const Quota::Lease lease, sessions_.totals().calls.Take());
   metrics_.load.Read(response);
-  for (const std::shared_ptr<Session>& session : sessions_.All()) {
-    v1::GetActivityResponse::Session& entry = *response.add_sessions();
-    entry.set_id(session->id);
-    entry.set_pid(session->pid);
-    entry.set_calls(session->traffic->calls);
-    entry.set_timed_calls(session->traffic->timed_calls);
-    entry.set_nanoseconds(session->traffic->nanoseconds);
-    entry.set_fallbacks(session->traffic->fallbacks);
+  for (const Sessions::Record& record : sessions_.Records()) {
+    auto& entry = *(record.open ? response.add_sessions() : response.add_ended_sessions());
+    entry.set_id(record.id);
+    entry.set_pid(record.pid);
+    entry.set_calls(record.traffic->calls);
+    entry.set_timed_calls(record.traffic->timed_calls);
+    entry.set_nanoseconds(record.traffic->nanoseconds);
+    entry.set_fallbacks(record.traffic->fallbacks);
   }
   return absl::OkStatus();
 }

@@ -52,6 +52,22 @@ template class Table<Buffer>;
 template class Table<kernels::Plan>;
 template class Table<lane::ServedLane>;
 
+void Places::Set(uint64_t plan_id, int64_t place) {
+  const std::lock_guard lock(mutex_);
+  places_[plan_id] = place;
+}
+
+void Places::Forget(uint64_t plan_id) {
+  const std::lock_guard lock(mutex_);
+  places_.erase(plan_id);
+}
+
+int64_t Places::Of(uint64_t plan_id) {
+  const std::lock_guard lock(mutex_);
+  const auto found = places_.find(plan_id);
+  return found != places_.end() ? found->second : -1;
+}
+
 Session::Session(memory::Descriptor connection, pid_t client, Quota::Lease place, Totals& totals)
     : lease(std::move(place)),
       id(NextId()),
@@ -73,16 +89,26 @@ absl::StatusOr<std::shared_ptr<Session>> Sessions::Open(memory::Descriptor& conn
   return by_token_[session->token] = session;
 }
 
-std::vector<std::shared_ptr<Session>> Sessions::All() {
+std::vector<Sessions::Record> Sessions::Records() {
   const std::lock_guard lock(mutex_);
-  std::vector<std::shared_ptr<Session>> all;
-  for (const auto& [token, session] : by_token_) all.push_back(session);
-  return all;
+  std::vector<Record> records(ended_.begin(), ended_.end());
+  records.push_back(earlier_);
+  for (const auto& [token, session] : by_token_)
+    records.push_back({session->id, session->pid, session->traffic, true});
+  return records;
 }
 
 void Sessions::Close(const Session& session) {
+  constexpr size_t kMostEnded = 256;
   const std::lock_guard lock(mutex_);
+  if (by_token_.contains(session.token) && session.traffic->calls + session.traffic->fallbacks > 0)
+    ended_.push_back({session.id, session.pid, session.traffic});
   by_token_.erase(session.token);
+  if (ended_.size() <= kMostEnded) return;
+  for (const auto count :
+       {&Traffic::calls, &Traffic::timed_calls, &Traffic::nanoseconds, &Traffic::fallbacks})
+    (*earlier_.traffic).*count += (*ended_.front().traffic).*count;
+  ended_.pop_front();
 }
 
 absl::StatusOr<std::shared_ptr<Session>> Sessions::Find(std::string_view field,

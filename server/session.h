@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <deque>
 #include <future>
 #include <memory>
 #include <mutex>
@@ -83,6 +84,18 @@ struct Traffic {
   std::atomic<uint64_t> fallbacks = 0;
 };
 
+// Where each of a session's plans lies in the last lane that took it. Thread-safe.
+class Places {
+ public:
+  void Set(uint64_t plan_id, int64_t place);
+  void Forget(uint64_t plan_id);
+  int64_t Of(uint64_t plan_id);  // -1 for none.
+
+ private:
+  std::mutex mutex_;
+  absl::flat_hash_map<uint64_t, int64_t> places_;
+};
+
 // What one connection to the session socket owns. Calls in flight keep what they use alive.
 struct Session {
   Session(memory::Descriptor connection, pid_t client, Quota::Lease place, Totals& totals);
@@ -98,6 +111,7 @@ struct Session {
   Table<Buffer> buffers;
   Table<kernels::Plan> plans;
   Table<lane::ServedLane> lanes;
+  Places places;
 };
 
 // The live sessions. Thread-safe.
@@ -107,7 +121,15 @@ class Sessions {
   absl::StatusOr<std::shared_ptr<Session>> Open(memory::Descriptor& connection, pid_t client);
   void Close(const Session& session);
   absl::StatusOr<std::shared_ptr<Session>> Find(std::string_view field, const std::string& token);
-  std::vector<std::shared_ptr<Session>> All();
+
+  struct Record {
+    uint64_t id = 0;
+    pid_t pid = 0;
+    std::shared_ptr<Traffic> traffic = std::make_shared<Traffic>();
+    bool open = false;
+  };
+  // Of the open sessions, and the last few that have ended. One of id 0 adds up the earlier ones.
+  std::vector<Record> Records();
 
   Totals& totals() { return totals_; }
   memory::Reaper& reaper() { return reaper_; }
@@ -119,6 +141,8 @@ class Sessions {
   memory::Reaper reaper_;
   std::mutex mutex_;
   absl::flat_hash_map<std::string, std::shared_ptr<Session>> by_token_;
+  std::deque<Record> ended_;
+  Record earlier_;
 };
 
 }  // namespace moeroute::server

@@ -4,6 +4,7 @@ cc_library(
     name = "engine",
     srcs = glob(["*.cc"]) + [
         "cuda_backend.h",
+        "replica_table.h",
         "scratch.h",
     ],
     hdrs = [
@@ -21,6 +22,7 @@ cc_library(
         "//kernels/gate:cuda",
         "//kernels/group:cpu",
         "//kernels/group:cuda",
+        "//kernels/rebalance",
         "//kernels/route",
         "//kernels/route:fused_cuda",
         "//kernels/select:cpu",

@@ -1,5 +1,6 @@
 #include "kernels/engine/backend.h"
 
+#include <absl/cleanup/cleanup.h>
 #include <absl/container/fixed_array.h>
 #include <xmmintrin.h>
 
@@ -11,6 +12,7 @@
 #include "kernels/engine/tensor_memory.h"
 #include "kernels/gate/product_cpu.h"
 #include "kernels/group/group_cpu.h"
+#include "kernels/rebalance/planner.h"
 #include "kernels/select/select_cpu.h"
 
 namespace moeroute::kernels {
@@ -42,8 +44,9 @@ class CpuBackend : public Backend {
   absl::Status Launch(Pipeline pipeline, Stream /*stream*/) override {
     absl::FixedArray<int32_t, 1024> id_copy(pipeline.CopiedIds());
     // The caller may be flushing subnormals or rounding another way, which would change the bits.
-    const unsigned callers_mode = _mm_getcsr();
+    const absl::Cleanup restore = [callers_mode = _mm_getcsr()] { _mm_setcsr(callers_mode); };
     _mm_setcsr(_MM_MASK_MASK);
+    if (pipeline.rebalance != nullptr) return RebalanceOnCpu(*pipeline.rebalance);
     int32_t* const ids = pipeline.GroupFrom(id_copy.data());
     if (pipeline.PrivateLogits() > 0) {
       SelectBehindGate(pipeline, ids);
@@ -51,7 +54,6 @@ class CpuBackend : public Backend {
       if (pipeline.gate) GateOnCpu(*pipeline.gate);
       if (pipeline.select) SelectOnCpu(*pipeline.select, ids, 0, pipeline.select->rows);
     }
-    _mm_setcsr(callers_mode);
     for (const GroupArgs& stage : pipeline.groups) GroupOnCpu(stage);
     return absl::OkStatus();
   }

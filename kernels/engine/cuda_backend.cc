@@ -34,6 +34,7 @@ class CudaBackend : public Backend {
   }
 
   absl::Status RunIn(ScratchLender lend, Operator& op, Stream stream) override {
+    if (std::holds_alternative<Rebalance>(op)) return RunOnHost(op, stream);
     const FieldList tensors = FieldsOf(op).GivenTensors();
     const auto* on_host = std::ranges::find_if(tensors, NeedsStaging);
     return OnDevice(device_, [&] {
@@ -137,6 +138,27 @@ class CudaBackend : public Backend {
     RETURN_IF_ERROR(LaunchCall(op, stream, lend));
     for (const auto& [copy, host] : outputs) RETURN_IF_ERROR(Copy(copy, host, stream));
     return absl::OkStatus();
+  }
+
+  // Runs on the CPU, with host copies of the tensors that are on the GPU.
+  absl::Status RunOnHost(Operator op, Stream stream) {
+    RETURN_IF_ERROR(RefuseCapture(device_, stream, NameOfOperator(op)));
+    std::vector<std::pair<Tensor, Tensor>> outputs;
+    for (const Field& field : FieldsOf(op).GivenTensors()) {
+      const Tensor given = field.tensor();
+      if (!given.device.is_cuda()) continue;
+      const bool is_output = field.role == Role::kOutput;
+      ASSIGN_OR_RETURN(field.tensor(), is_output ? Allocate(given, Device::Cpu())
+                                                 : Clone(given, Device::Cpu(), stream));
+      if (is_output) outputs.emplace_back(field.tensor(), given);
+    }
+    ASSIGN_OR_RETURN(Backend* const cpu, For(Device::Cpu()));
+    absl::Status status = cpu->Run(op, stream);
+    for (const auto& [copy, given] : outputs) {
+      if (status.ok()) status = Copy(copy, given, stream);
+    }
+    status.Update(Synchronize(device_, stream));
+    return status;
   }
 
   Device device_;

@@ -12,6 +12,7 @@
 #include "kernels/dispatch/dispatch.h"
 #include "kernels/gate/gate.h"
 #include "kernels/placement/placement.h"
+#include "kernels/rebalance/rebalance.h"
 #include "kernels/route/route.h"
 #include "kernels/topk/topk.h"
 
@@ -29,7 +30,8 @@
   X(DispatchPlan)             \
   X(AlignBlockSize)           \
   X(Route)                    \
-  X(Gate)
+  X(Gate)                     \
+  X(Rebalance)
 
 namespace moeroute {
 

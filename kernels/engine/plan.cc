@@ -3,9 +3,10 @@
 #include <algorithm>
 
 #include "kernels/cuda/runtime.h"
-
 #include "kernels/engine/call.h"
+#include "kernels/engine/replica_table.h"
 #include "kernels/engine/tensor_memory.h"
+#include "kernels/size_limits.h"
 
 namespace moeroute::kernels {
 namespace {
@@ -57,6 +58,7 @@ Plan::Plan(Operator prototype)
       has_gate_(FieldsOf(prototype_).GivenTensors().Find("gate_weight") != nullptr) {}
 
 absl::StatusOr<std::shared_ptr<Plan>> Plan::Create(Operator prototype, Stream stream) {
+  RETURN_IF_ERROR(PlaceInOrder(prototype));
   const FieldList tensors = FieldsOf(prototype).GivenTensors();
   RETURN_IF_ERROR(CheckCall(prototype, tensors, Checker::Tables::kTrust).status());
   for (const Field& field : tensors) {
@@ -71,7 +73,21 @@ absl::StatusOr<std::shared_ptr<Plan>> Plan::Create(Operator prototype, Stream st
     }
   }
   RETURN_IF_ERROR(CheckTables(prototype));
+  RETURN_IF_ERROR(FitReplicas(prototype, PlannedWidth(prototype)));
   return std::shared_ptr<Plan>(new Plan(std::move(prototype)));
+}
+
+int64_t Plan::ConstantBytes(Operator prototype) {
+  PlaceInOrder(prototype).IgnoreError();  // Create() refuses it.
+  int64_t bytes = 0;
+  for (const Field& field : FieldsOf(prototype).GivenTensors()) {
+    const Tensor& tensor = field.tensor();
+    if (field.role != Role::kConstant) continue;
+    bytes += field.name == "logical_to_physical_map"
+                 ? DenseBytes(Tensor::Matrix(DType::kInt32, tensor.rows(), PlannedWidth(prototype)))
+                 : DenseBytes(tensor);
+  }
+  return bytes;
 }
 
 absl::Status Plan::CheckParameters(Operator& call) {
@@ -205,14 +221,20 @@ absl::Status Plan::Update(Operator changes, Stream stream, const Streams& stream
     if (field.role != Role::kConstant || !kept.given()) {
       return Invalid("an update must have only constants that the plan has, got %s", field.name);
     }
-    if (fresh.ToString() != kept.ToString()) {
+    const bool is_fitted = field.name.starts_with("logical_") && fresh.rows() == kept.rows();
+    if (!is_fitted && fresh.ToString() != kept.ToString()) {
       return Invalid("%s must keep the plan's dtype and shape (%s), got %s", field.name,
                      kept.ToString(), fresh.ToString());
     }
     RETURN_IF_ERROR(CheckTensor(field));
+    if (fresh.columns() > kMaxExperts && is_fitted) {
+      return Invalid("%s must have at most %d columns, got %d", field.name, kMaxExperts,
+                     fresh.columns());
+    }
     ASSIGN_OR_RETURN(kept, Clone(fresh, Device::Cpu(), stream));
   }
   RETURN_IF_ERROR(CheckTables(updated));
+  RETURN_IF_ERROR(FitReplicas(updated, PlannedWidth(prototype_)));
   ASSIGN_OR_RETURN(const Tensor packed, PackConstants(updated));
   for (const auto& [ordinal, copy] : copies_) {
     Stream order = streams.contains(ordinal) ? streams.at(ordinal) : stream;

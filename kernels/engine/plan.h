@@ -30,6 +30,8 @@ class Plan {
   // `prototype` is a valid call; its inputs may have no rows. Its constants are copied. Of its
   // inputs only the dtypes and column counts are kept.
   static absl::StatusOr<std::shared_ptr<Plan>> Create(Operator prototype, Stream stream);
+  // What that would keep.
+  static int64_t ConstantBytes(Operator prototype);
 
   // Completes `call` with the plan's parameters, and its constants in host memory. The call either
   // leaves all parameters at their defaults or repeats the plan's, and has no constants.
@@ -49,10 +51,10 @@ class Plan {
   // Does now the loading and copying that the first call on a GPU would.
   absl::Status LoadOnto(Device device);
 
-  // Replaces the constants that `changes` has by others of the same dtype and shape. On each GPU
-  // that is one copy, in the order of its stream, to the same addresses: so a captured graph sees
-  // the new values, and no step on that stream sees a mixture. GPUs that `streams` lacks use
-  // `stream`.
+  // Replaces the constants that `changes` has by others of the same dtype and shape, or a placement
+  // by any. On each GPU that is one copy, in the order of its stream, to the same addresses: so a
+  // captured graph sees the new values, and no step on that stream sees a mixture. GPUs that
+  // `streams` lacks use `stream`.
   using Streams = absl::flat_hash_map<int, Stream>;  // By ordinal.
   absl::Status Update(Operator changes, Stream stream, const Streams& streams = {});
 

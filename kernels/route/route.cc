@@ -141,7 +141,7 @@ bool CheckMapping(const Route& op, Checker& check) {
 }  // namespace
 
 void Validate(const Route& op, Checker& check) {
-  check.Range("layer", op.layer, -1, kMaxLayers - 1);
+  check.Range("layer", op.layer, Route::kUncounted, kMaxLayers - 1);
   const AppendSharedExperts shared = SharedOf(op);
   if (!CheckSelection(op, check) || !CheckMapping(op, check) || !CheckShared(shared, check)) return;
   DeclareRoutes(TokensOf(op), IdsShape(op).columns(), op.ids_dtype, check);

@@ -51,6 +51,7 @@ struct Route {
   Tensor expert_map;
   bool map_after = false;
 
+  static constexpr int64_t kUncounted = -2;  // As a `layer`, for calls that are not real traffic.
   // Under which layer a server counts the load. By default a plan's place in its lane, or none.
   int64_t layer = -1;
 

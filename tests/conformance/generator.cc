@@ -247,6 +247,28 @@ void Generator::Fill(Gate& op) {
   op.gate_bias = Bias(experts_, FloatType());
 }
 
+void Generator::Fill(Rebalance& op) {
+  const int64_t layers = Between(0, 3);
+  const int64_t experts = std::min<int64_t>(experts_, 128);
+  op.num_expert_group = DivisorOf(experts, 8);
+  op.num_nodes = DivisorOf(op.num_expert_group, 4);
+  op.ep_size = op.num_nodes * Between(1, 8);
+  op.num_physical_experts = ((experts - 1) / op.ep_size + Between(1, 3)) * op.ep_size;
+  Values load(layers * experts);
+  const int64_t most = OneOf({0, 2, 200, 200});
+  for (double& each : load) each = static_cast<double>(Between(0, most) * (Sometimes(50) ? 64 : 1));
+  op.load = MatrixOf(experts, load, Sometimes() ? IdType() : FloatType());
+  if (Sometimes(3)) return;
+  const int64_t slots = Sometimes(4) ? Between(1, 200) : op.num_physical_experts;
+  Values current(layers * slots);
+  const bool in_turn = Sometimes();
+  for (int64_t i = 0; i < std::ssize(current); ++i)
+    current[i] = static_cast<double>(in_turn ? i % slots % experts : Between(-1, experts - 1));
+  op.current = MatrixOf(slots, current, IdType());
+  const bool is_whole = in_turn && slots == op.num_physical_experts;
+  if (is_whole && Sometimes()) op.max_moves = Between(0, slots);
+}
+
 void Generator::AddStages(Route& op) {
   const int64_t logical = op.config.num_experts;
   int64_t experts = logical;

@@ -55,6 +55,7 @@ class Generator {
   void Fill(AlignBlockSize& op);
   void Fill(Route& op);
   void Fill(Gate& op);
+  void Fill(Rebalance& op);
 
   Random random_;
   int64_t rows_ = 0;  // Of the call being made.

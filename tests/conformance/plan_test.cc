@@ -1,5 +1,6 @@
 #include "tests/conformance/generator.h"
 #include "tests/conformance/ways.h"
+#include "tests/support/graph.h"
 
 namespace moeroute::test {
 namespace {
@@ -52,6 +53,42 @@ TEST_P(Conformance, APlanKeepsItsOwnConstantsUntilUpdated) {
   EXPECT_THAT(plan.Update({.expert_map = VectorOf({1, 0, 2, 3}, DType::kInt32)}),
               IsInvalid("only constants that the plan has, got expert_map"));
   EXPECT_THAT(ids(1), Are({1}));
+}
+
+TEST_P(Conformance, APlanGainsAPlacementOfAnyWidthAndDtype) {
+  Route prototype = Prototype({});
+  prototype.num_physical_experts = 3;
+  EXPECT_THAT(router_.MakePlan(prototype),
+              IsInvalid("num_physical_experts must be between the expert count (4) and 4096"));
+  prototype.num_physical_experts = 6;
+  const Plan<Route> plan = OrDie(router_.MakePlan(prototype));
+  Route call = {.logits = Place(MatrixOf(4, {0, 1, 0, 0, 0, 1, 0, 0}))};
+  call.out = OrDie(plan.Run(call, options()));
+  EXPECT_THAT(Read(call)["ids"], Are({1, 1}));
+  std::optional<Graph> graph;
+  if (!remote() && GetParam().tensors.is_cuda())
+    graph.emplace(options().stream, [&] { CHECK_OK(plan.Run(call, options()).status()); });
+
+  const auto place = [&](int64_t width, const Values& own, DType dtype) {
+    Values map(4 * width, -1);
+    std::ranges::copy(own, map.begin() + width);
+    const Values counts = {0, static_cast<double>(own.size()), 0, 0};
+    return plan.Update({.logical_to_physical_map = Place(MatrixOf(width, map, dtype)),
+                        .logical_replica_count = Place(VectorOf(counts, dtype))},
+                       options().stream);
+  };
+  const auto ids = [&] {
+    graph ? graph->Replay() : plan.Run(call, options()).IgnoreError();
+    return Read(call)["ids"];
+  };
+  ASSERT_OK(place(1024, {4, 5}, DType::kInt64));
+  EXPECT_THAT(ids(), Are({4, 5}));
+  ASSERT_OK(place(1, {3}, DType::kUint32));
+  EXPECT_THAT(ids(), Are({3, 3}));
+  EXPECT_THAT(place(4, {0, 1, 2, 3}, DType::kInt32),
+              IsInvalid("logical_replica_count[1] must be at most the plan's width (3), got 4"));
+  EXPECT_THAT(place(1, {6}, DType::kInt32), IsInvalid("logical_to_physical_map[1][0] must be"));
+  EXPECT_THAT(ids(), Are({3, 3}));
 }
 
 TEST_P(Conformance, APlanRefusesChangedMetadata) {

@@ -79,7 +79,7 @@ void ExpectSame(const Results& actual, const Results& expected) {
     ASSERT_TRUE(actual.contains(name)) << name;
     const Values& got = actual.at(name);
     ASSERT_EQ(got.size(), wanted.size()) << name;
-    const bool exact = !name.ends_with("weights") && name != "logits";
+    const bool exact = !name.ends_with("weights") && name != "logits" && name != "balance";
     const auto [mine, theirs] = std::ranges::mismatch(
         got, wanted, [exact](double a, double b) { return exact ? a == b : Close(a, b); });
     EXPECT_TRUE(mine == got.end())

@@ -120,7 +120,9 @@ def test_a_real_prometheus_answers_every_query(tmp_path):
                 deadline = time.monotonic() + 60
                 while queries and time.monotonic() < deadline:
                     config = moeroute.RouterConfig(num_experts=8, topk=2)
-                    router.route(config, np.eye(8, dtype=np.float32), block_size=4, layer=3)
+                    router.route(
+                        config, np.eye(8, dtype=np.float32), block_size=4, layer=3, ep_size=2
+                    )
                     queries = list(filter(unanswered, queries))
                     time.sleep(0.2)
             finally:

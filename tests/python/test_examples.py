@@ -25,7 +25,9 @@ def test_afd(options):
     assert "match the single-process model" in subprocess.check_output(command, text=True)
 
 
-@pytest.mark.parametrize("page", ["README", "docs/python", "docs/pytorch", "docs/lanes"])
+@pytest.mark.parametrize(
+    "page", ["README", "docs/python", "docs/pytorch", "docs/lanes", "docs/balancing"]
+)
 def test_the_manuals_programs_run(page, start_server, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path))
     start_server().after("listening on ")
@@ -33,3 +35,9 @@ def test_the_manuals_programs_run(page, start_server, tmp_path, monkeypatch):
     assert programs
     for program in programs:
         exec(program, {})
+
+
+def test_balance():
+    output = subprocess.check_output([sys.executable, EXAMPLES / "balance.py"], text=True)
+    ranks = [float(each) for each in re.findall(r"ranks +([\d.]+)x", output)]
+    assert (len(ranks), min(ranks[:4]) > 1.5, max(ranks[4:]) < 1.06) == (8, True, True)

@@ -1,11 +1,15 @@
 #include "tests/reference/reference.h"
 
+#include <absl/log/check.h>
+
 #include <algorithm>
 #include <functional>
 #include <numeric>
 #include <random>
 
+#include "kernels/engine/backend.h"
 #include "tests/reference/choose.h"
+#include "tests/reference/placement.h"
 #include "tests/reference/stages.h"
 
 namespace moeroute::test {
@@ -216,6 +220,13 @@ void Compute(const Route& op, Expected& expected) {
                 .map_after = op.map_after,
                 .out = {op.out.sorted_token_ids, op.out.experts_ids}},
                results);
+}
+
+void Compute(const Rebalance& op, Expected& expected) {
+  kernels::Operator planned = op;
+  std::get<Rebalance>(planned).out = {};
+  CHECK_OK(kernels::Run(planned, {}));
+  expected.results = Describe(op, std::get<Rebalance>(planned).out.physical_to_logical_map);
 }
 
 }  // namespace

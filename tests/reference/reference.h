@@ -1,5 +1,6 @@
 // Every operator, written to be obviously right. It shares only the operators' structs with the
-// product.
+// product. Rebalance has many right answers, so its slots are the product's, and only its other
+// outputs are worked out here.
 #pragma once
 
 #include <map>

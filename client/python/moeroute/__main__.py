@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from . import RouterConfig, Tls, _doctor, _files, _top, connect, local
+from . import RouterConfig, Tls, _balance, _doctor, _files, _top, connect, local
 from ._program import exec_server
 
 
@@ -88,6 +88,29 @@ def _parser() -> argparse.ArgumentParser:
         help="write the total load as [layers, experts], and exit",
     )
     top.add_argument("--experts", type=int, help="only layers with this many experts")
+
+    balance = commands.add_parser(
+        "balance",
+        help="plan a placement of experts from their load",
+        epilog="An ARRAY is as for route, or a .json file.",
+    )
+    balance.set_defaults(run=lambda given: _balance.run(given, _tls(given)))
+    balance.add_argument("--load", metavar="ARRAY", help="[layers, experts]; default: a server's")
+    _add_server(balance, "the default socket")
+    balance.add_argument("--experts", type=int, help="only the server's layers with so many slots")
+    balance.add_argument("--ep-size", type=int, help="the ranks; default: the server's routes'")
+    balance.add_argument(
+        "--num-physical-experts",
+        type=int,
+        help="a layer's slots; default: as many as now, or one for each expert",
+    )
+    balance.add_argument("--current", metavar="ARRAY", help="an earlier --out, to move little from")
+    balance.add_argument("--max-moves", type=int, help="in all layers together")
+    balance.add_argument("--num-nodes", type=int, default=1, help="each gets whole groups")
+    balance.add_argument("--num-expert-group", type=int, default=1)
+    balance.add_argument(
+        "--out", type=Path, help="a .safetensors file for vLLM, or .json for SGLang"
+    )
 
     doctor = commands.add_parser("doctor", help="say what this node can do")
     doctor.set_defaults(run=lambda given: sys.exit(_doctor.run(given.server, as_json=given.json)))

@@ -56,6 +56,21 @@ def share(name: str, array: Array, copy: bool, strided: bool) -> Shared:
     return array.view(np.uint16) if dtype == "bfloat16" else array, dtype
 
 
+def as_numbers(name: str, values: Any) -> Array:
+    """Nested lists, or an array of any real dtype, as one of a dtype that the bindings have."""
+    if _torch_of(values):
+        return values.float() if values.is_floating_point() else values.long()
+    if hasattr(values, "__dlpack__") and not isinstance(values, np.ndarray):
+        return values
+    try:
+        array = np.asarray(values)
+        whole = array.dtype.kind in "iu"
+        with np.errstate(over="ignore"):
+            return array.astype(np.int64 if whole else np.float32, casting="same_kind")
+    except (TypeError, ValueError):
+        raise ValueError(f"{name} must be an array of numbers, got {values!r:.80}") from None
+
+
 def gpu_of(name: str, array: Array) -> int:
     """The CUDA ordinal, or -1."""
     _check(name, array)

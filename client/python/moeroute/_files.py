@@ -1,9 +1,10 @@
 """The command line's array files."""
 
 import contextlib
+import json
 import os
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -43,26 +44,54 @@ def _read(path: Path, name: str | None, default: str) -> Array:
     raise ValueError(f"it starts with {head!r}" if head else "it is empty")
 
 
+def _read_table(path: Path, name: str | None, default: str) -> Array:
+    with path.open("rb") as file:
+        head = file.read(9)
+    if not head or head.startswith((b"\x93NUMPY", b"PK")) or head[7:] == b"\0{":
+        return _read(path, name, default)
+    value = json.loads(path.read_bytes())
+    if isinstance(value, dict):
+        value = value[_choose(list(value), name, default)]
+    if (array := np.array(value)).dtype.kind not in "iuf":
+        raise ValueError("it holds something other than numbers")
+    return array
+
+
 def load(flag: str, argument: str) -> Array:
     """Reads FILE, or FILE:NAME from a file of several arrays."""
+    rule = f"--{flag} must be a whole .npy, .npz or .safetensors file"
+    return _load(rule, argument, _read, flag)
+
+
+def load_layers(setting: str, argument: str, default: str) -> Array:
+    """The same for a table with a row for each layer, which may be JSON too."""
+    rule = f"{setting} must be a whole .npy, .npz, .safetensors or .json file"
+    array = _load(rule, argument, _read_table, default)
+    if array.ndim not in (1, 2) or array.size == 0:
+        raise ValueError(f"{setting} must have a row for each layer, got shape {list(array.shape)}")
+    return np.atleast_2d(array)
+
+
+def _load(
+    rule: str, argument: str, read: Callable[[Path, str | None, str], Array], default: str
+) -> Array:
     path, name = Path(argument), None
     if ":" in argument and not path.exists():
         file, _, name = argument.rpartition(":")
         path = Path(file)
     try:
-        array = _read(path, name, flag)
+        array = read(path, name, default)
     except (
         OSError,
         ValueError,
         EOFError,
         TypeError,
         AttributeError,
+        RecursionError,
         zipfile.BadZipFile,
         safetensors.SafetensorError,
     ) as error:
-        raise ValueError(
-            f"--{flag} must be a whole .npy, .npz or .safetensors file, got {argument!r}: {error}"
-        ) from error
+        raise ValueError(f"{rule}, got {argument!r}: {error}") from error
     if array.dtype == np.dtype("V2"):  # How numpy.save writes bfloat16.
         return array.view(ml_dtypes.bfloat16)
     # The arithmetic is float32 in any case.
@@ -76,6 +105,11 @@ def save(path: Path, arrays: Mapping[str, Array]) -> None:
             file.write(safetensors.numpy.save(dict(arrays)))
         else:
             np.savez(file, **dict[str, Any](arrays))
+
+
+def save_json(path: Path, arrays: Mapping[str, Array]) -> None:
+    with _replacing("--out", path) as file:
+        file.write(json.dumps({name: each.tolist() for name, each in arrays.items()}).encode())
 
 
 def save_array(path: Path, array: Array) -> None:

@@ -23,9 +23,9 @@ class Plan:
         return run_route(self._native.run, {"logits": logits, **inputs}, out)
 
     def update(self, *, bias: Array | None = None, **constants: Unpack[Constants]) -> None:
-        """Replaces constants by others of the same dtype and shape, between steps.
+        """Replaces constants by others of the same dtype and shape, or a placement by any.
 
-        Calls queued on torch's current stream before this see the old values; later calls and
-        graph replays see the new.
+        Call it between steps. Calls queued on torch's current stream before this see the old
+        values; later calls and graph replays see the new.
         """
         self._native.update({"bias": bias, **constants}, current_stream())

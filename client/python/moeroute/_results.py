@@ -28,6 +28,14 @@ class MappedExperts(NamedTuple):
     load: Array
 
 
+class Placement(NamedTuple):
+    physical_to_logical_map: Array
+    logical_to_physical_map: Array
+    logical_replica_count: Array
+    balance: Array
+    moves: Array
+
+
 class DispatchLayout(NamedTuple):
     num_tokens_per_rank: Array
     num_tokens_per_rdma_rank: Array | None

@@ -1,16 +1,26 @@
 """The operators. docs/operators.md has their exact rules, and docs/python.md those of arrays."""
 
 import functools
+import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
 from . import _native
-from ._arrays import Array
+from ._arrays import Array, as_numbers
 from ._config import RouterConfig, config_fields
 from ._lane import Lane, open_lane
 from ._out import Out, name_outputs
 from ._plan import Plan
-from ._results import Alignment, DispatchLayout, DispatchPlan, FlatTopk, MappedExperts, Routes, Topk
+from ._results import (
+    Alignment,
+    DispatchLayout,
+    DispatchPlan,
+    FlatTopk,
+    MappedExperts,
+    Placement,
+    Routes,
+    Topk,
+)
 from ._source import Source
 from ._stages import RouteOptions, Stages, run_route
 from ._tls import Tls, tls_files
@@ -211,6 +221,38 @@ class Router:
         }
         parameters = {"num_physical_experts": num_physical_experts, **options}
         return self._run("MapExperts", MappedExperts, arrays | parameters)
+
+    def rebalance(
+        self,
+        load: Array,
+        *,
+        num_physical_experts: int,
+        ep_size: int,
+        current: Array | None = None,
+        max_moves: int | None = None,
+        num_nodes: int = 1,
+        num_expert_group: int = 1,
+    ) -> Placement:
+        """Places each layer's experts for a `load` of [layers, experts]. See docs/balancing.md.
+
+        From `current`, a physical_to_logical_map, it moves few of them, and in all layers together
+        at most `max_moves`.
+        """
+        if isinstance(max_moves, numbers.Real) and max_moves < 0:
+            raise ValueError(f"max_moves must be at least 0, or None, got {max_moves}")
+        arguments = {
+            "load": as_numbers("load", load),
+            "current": None if current is None else as_numbers("current", current),
+            "num_physical_experts": num_physical_experts,
+            "ep_size": ep_size,
+            "max_moves": max_moves,
+            "num_nodes": num_nodes,
+            "num_expert_group": num_expert_group,
+        }
+        placement = Placement(**self._execute("Rebalance", arguments))
+        slots = placement.logical_to_physical_map
+        shape = (*placement.logical_replica_count.shape, slots.shape[1])
+        return placement._replace(logical_to_physical_map=slots.reshape(shape))
 
     def append_shared_experts(
         self,

@@ -1,67 +1,26 @@
 """`moeroute top`."""
 
 import collections
-import dataclasses
-import json
 import shutil
 import sys
 import time
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
-from . import _files, _native
-from ._tls import Tls, tls_files
+from . import _files
+from ._activity import Activity, Counts, Layer
+from ._tls import Tls
 
-_Load = NDArray[np.int64]
 _RAMP = " .:-=+*#%@"  # Steps of a third of a layer's mean.
 _COLOURS = (17, 19, 26, 31, 71, 148, 220, 208, 202, 196)
-_SESSION_COUNTS = ("calls", "timed_calls", "nanoseconds", "fallbacks")
 
 
-@dataclasses.dataclass
-class Activity:
-    layers: dict[tuple[int, int], _Load]  # By layer and number of experts.
-    sessions: dict[tuple[int, int], _Load]  # By id and pid: _SESSION_COUNTS.
-    aligned: _Load  # Routes and slots.
-
-    @classmethod
-    def read(cls, address: str | None, tls: Tls | None, experts: int | None) -> "Activity":
-        message = json.loads(_native.activity(address or "", tls_files(tls)))
-        return cls(
-            {
-                (int(each["layer"]), len(each["load"])): np.array(each["load"], np.int64)
-                for each in message["layers"]
-                if experts in (None, len(each["load"]))
-            },
-            {
-                (int(each["id"]), int(each["pid"])): np.array(
-                    [each[name] for name in _SESSION_COUNTS], np.int64
-                )
-                for each in message["sessions"]
-            },
-            np.array([message["aligned_routes"], message["aligned_slots"]], np.int64),
-        )
-
-    def since(self, earlier: "Activity") -> "Activity":
-        """A count that has fallen is a new server's."""
-
-        def growth(now: _Load, before: _Load | None) -> _Load:
-            return now if before is None or (now < before).any() else now - before
-
-        return Activity(
-            {key: growth(load, earlier.layers.get(key)) for key, load in self.layers.items()},
-            {key: growth(each, earlier.sessions.get(key)) for key, each in self.sessions.items()},
-            growth(self.aligned, earlier.aligned),
-        )
-
-
-def _imbalance(load: _Load) -> float:
+def _imbalance(load: Counts) -> float:
     return float(load.max() / load.mean())
 
 
-def _heat(load: _Load, width: int, colour: bool) -> str:
+def _heat(load: Counts, width: int, colour: bool) -> str:
     """A cell for several experts shows the busiest."""
     cells = [part.max() for part in np.array_split(load, min(width, len(load)))]
     levels = np.minimum(np.ceil(3 * np.array(cells) / load.mean()), len(_RAMP) - 1).astype(int)
@@ -71,9 +30,10 @@ def _heat(load: _Load, width: int, colour: bool) -> str:
 
 
 def _slowest(activity: Activity) -> str:
-    clients: dict[str, _Load] = collections.defaultdict(lambda: np.zeros(4, np.int64))
+    clients: dict[str, Counts] = collections.defaultdict(lambda: np.zeros(4, np.int64))
     for (session, pid), counts in activity.sessions.items():
-        clients[f"pid {pid}" if pid else f"session {session}"] += counts
+        if session:
+            clients[f"pid {pid}" if pid else f"session {session}"] += counts
     means = {name: counts[2] / counts[1] / 1000 for name, counts in clients.items() if counts[1]}
     if not means:
         return "none has been timed"
@@ -84,8 +44,20 @@ def _slowest(activity: Activity) -> str:
     )
 
 
+def _row(number: int, layer: Layer, width: int, colour: bool) -> str:
+    load, ranks = layer.by_expert(), ""
+    width -= 16
+    if layer.ranks.any():
+        cells = max(min(len(layer.ranks), width // 4), 1)
+        ranks = f" | ranks {_imbalance(layer.ranks):5.2f}x "
+        width -= len(ranks) + cells
+        ranks += _heat(layer.ranks, cells, colour)
+    heat = _heat(load, max(width, 1), colour)
+    return f"{number if number >= 0 else 'none':>5} {_imbalance(load):8.2f}x {heat}{ranks}"
+
+
 def render(activity: Activity, title: str, width: int, height: int, colour: bool) -> list[str]:
-    layers = {key: load for key, load in activity.layers.items() if load.any()}
+    layers = {key: each for key, each in activity.layers.items() if each.by_expert().any()}
     routes, slots = activity.aligned
     calls, _, _, fallbacks = sum(activity.sessions.values(), np.zeros(4, np.int64))
     waste = f"{1 - routes / slots:.0%}" if slots else "none"
@@ -94,30 +66,18 @@ def render(activity: Activity, title: str, width: int, height: int, colour: bool
         f"slowest client: {_slowest(activity)}"[:width],
         f"layer imbalance experts, from none to 3x the mean: '{_RAMP}'"[:width],
     ]
-    shown = sorted(layers, key=lambda key: -_imbalance(layers[key]))[: max(height - 5, 1)]
-    for key in sorted(shown):
-        heat = _heat(layers[key], max(width - 16, 1), colour)
-        lines.append(
-            f"{key[0] if key[0] >= 0 else 'none':>5} {_imbalance(layers[key]):8.2f}x {heat}"
-        )
+    shown = sorted(layers, key=lambda key: -_imbalance(layers[key].by_expert()))
+    shown = sorted(shown[: max(height - 5, 1)])
+    lines += [_row(key[0], layers[key], width, colour) for key in shown]
     if len(shown) < len(layers):
         lines.append(f"and {len(layers) - len(shown)} layers that are better balanced")
     return lines if layers else [*lines, "no routes"]
 
 
 def _export(activity: Activity, path: Path) -> None:
-    used = {key: load for key, load in activity.layers.items() if load.any()}
-    layers = {key: load for key, load in used.items() if key[0] >= 0} or used
-    sizes = sorted({experts for _, experts in layers})
-    if not sizes:
-        raise ValueError("the server must have counted some load to export, got none")
-    if len(sizes) > 1:
-        raise ValueError(f"--experts must choose among the layers' sizes {sizes}, got nothing")
-    table = np.zeros((max(max(layer for layer, _ in layers), 0) + 1, sizes[0]), np.int64)
-    for (layer, _), load in layers.items():
-        table[layer] = load
+    table = np.array([each.load for each in activity.in_order()])
     _files.save_array(path, table)
-    print(f"wrote the load of {len(table)} layers of {sizes[0]} experts")
+    print(f"wrote the load of {len(table)} layers of {table.shape[1]} experts")
 
 
 def run(

@@ -26,6 +26,11 @@ def register() -> None:
             _hooks.install(settings.mode)
             if _settings.afd():
                 _afd.register()
+    if _settings.eplb():
+        from . import _eplb
+
+        _settings.pass_to_ray()
+        _eplb.register()
     if os.environ.get("VLLM_MOE_ROUTING_SIMULATION_STRATEGY") in (
         "moeroute_balanced",
         "afd_balanced",

@@ -46,10 +46,22 @@ def _server(name: str) -> str:
     return server
 
 
-def afd() -> bool:
-    if (text := _text("MOEROUTE_AFD")) not in ("", "0", "1"):
-        raise ValueError(f"MOEROUTE_AFD must be 0 or 1, got {text!r}")
+def _switch(name: str) -> bool:
+    if (text := _text(name)) not in ("", "0", "1"):
+        raise ValueError(f"{name} must be 0 or 1, got {text!r}")
     return text == "1"
+
+
+def eplb() -> bool:
+    return _switch("MOEROUTE_EPLB") or bool(eplb_placement())
+
+
+def eplb_placement() -> str:
+    return _text("MOEROUTE_EPLB_PLACEMENT")
+
+
+def afd() -> bool:
+    return _switch("MOEROUTE_AFD")
 
 
 def afd_server() -> str:

@@ -1,0 +1,115 @@
+"""A server's recent load, by logical expert and by rank."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import moeroute
+from moeroute import _native
+
+CONFIG = moeroute.RouterConfig(num_experts=4, topk=2)
+LOGITS = np.float32([[3, 2, 0, 0], [3, 0, 2, 0], [3, 2, 0, 0]])  # A load of 3, 2, 1 and 0.
+SIZES = {"num_physical_experts": 6, "ep_size": 2}
+# Tokens 0 and 2 take the first of two replicas.
+PLACEMENT = {
+    "logical_to_physical_map": np.int64([[5, 0], [1, -1], [3, -1], [2, -1]]),
+    "logical_replica_count": np.int64([2, 1, 1, 1]),
+}
+
+
+@pytest.fixture
+def served(tmp_path):
+    with (
+        moeroute.serve(f"unix:{tmp_path}/s") as server,
+        moeroute.connect(server.addresses[0]) as router,
+    ):
+        yield router, server.addresses[0]
+
+
+def layers(address):
+    return json.loads(_native.activity(address, ["", "", ""]))["layers"]
+
+
+def command(*arguments):
+    return subprocess.run(
+        [sys.executable, "-m", "moeroute", *arguments], capture_output=True, text=True, check=False
+    )
+
+
+@pytest.mark.parametrize("way", ["call", "plan", "lane"])
+def test_it_follows_the_experts_from_one_placement_to_the_next(served, device, way):
+    router, address = served
+    logits = torch.tensor(LOGITS, device=device)
+    placement = {name: torch.tensor(each, device=device) for name, each in PLACEMENT.items()}
+    plan = router.plan(CONFIG, layer=None if way == "lane" else 0, **SIZES)
+    with router.lane([plan], max_tokens=3, device=logits.device, timeout_ms=10_000) as lane:
+        idle = {"is_padding": torch.ones(3, dtype=torch.bool, device=device)}
+
+        def step(**placed):
+            if way == "lane":
+                lane.route(plan, logits)
+                lane.route(plan, logits, **idle).ids.tolist()  # By now the first has been counted.
+            elif way == "call" and placed:
+                router.route(CONFIG, logits, layer=0, **SIZES, **placed)
+            else:
+                plan.route(logits)
+
+        step()
+        assert layers(address)[0]["recent_rank_load"] == [6, 0]
+        if way != "call":
+            plan.update(**placement)
+        step(**placement)
+        assert layers(address) == [
+            {
+                "layer": 0,
+                "load": [4, 4, 1, 1, 0, 2],
+                "recent_load": [6, 4, 2, 0],
+                "recent_rank_load": [3, 3],
+                "physical_to_logical_map": [0, 1, 3, 2, -1, 0],
+            }
+        ]
+
+
+def test_each_ranks_shared_expert_is_left_out(served):
+    router, address = served
+    router.route(CONFIG, LOGITS, ep_size=2, ep_rank=1, num_shared_experts=1, shared_per_rank=True)
+    (layer,) = layers(address)
+    assert layer["load"] == [3, 2, 0, 1, 0, 3]
+    assert (layer["recent_load"], layer["recent_rank_load"]) == ([3, 2, 1, 0], [5, 1])
+
+
+def test_doctor_adds_none_and_top_keeps_a_finished_clients_totals(served):
+    router, address = served
+    router.route(CONFIG, LOGITS, layer=1, **SIZES, **PLACEMENT)
+    router.close()
+    screen = command("top", "--once", "--server", address).stdout
+    assert "so far: 1 calls" in screen
+    assert "    1     2.00x *=:  | ranks  1.00x --" in screen
+    before = layers(address)
+    assert command("doctor", "--server", address).returncode == 0
+    assert layers(address) == before
+
+
+def test_the_totals_outlast_many_clients(served):
+    _, address = served
+    for _ in range(260):
+        with moeroute.connect(address) as router:
+            router.route(CONFIG, LOGITS)
+    assert "so far: 260 calls" in command("top", "--once", "--server", address).stdout
+
+
+def test_balance_takes_the_load_the_ranks_and_the_placement_from_a_server(served):
+    router, address = served
+    balance = ("balance", "--server", address)
+    assert "must have counted some load" in command(*balance).stderr
+    router.route(CONFIG, np.float32([[3, 2, 0, 0]]), layer=1, ep_size=2)
+    assert command(*balance).stdout.splitlines()[1:3] == [
+        "    0   1.000  1.000       0",
+        "    1   0.500  1.000       2",
+    ]
+    assert "100.0% of the slots" in command(*balance, "--num-physical-experts=6").stdout
+    assert "--server must not be given with --load" in command(*balance, "--load=x").stderr
