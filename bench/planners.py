@@ -56,12 +56,14 @@ def ours(slots: int, ranks: int, max_moves: int | None = None) -> Planner:
 
 def vllms(slots: int, ranks: int) -> Planner:
     import torch
-    from vllm.distributed.eplb.policy.default import DefaultEplbPolicy
+    from vllm.distributed.eplb import policy
 
     def plan(load: Array, current: Array | None) -> Array:
         old = None if current is None else torch.from_numpy(current)
-        new = DefaultEplbPolicy.rebalance_experts(torch.from_numpy(load), slots, 1, 1, ranks, old)
-        return np.asarray(new)
+        given = [torch.from_numpy(load), slots, 1, 1, ranks]
+        if hasattr(policy, "EplbStats"):  # Later releases.
+            given = [policy.EplbStats(*given)]
+        return np.asarray(policy.DefaultEplbPolicy().rebalance_experts(*given, old))
 
     return plan
 

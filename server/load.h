@@ -28,16 +28,12 @@ class Load {
   // Adds up all devices. Waits for no step.
   void Read(v1::GetActivityResponse& activity);
 
-  // Once a minute, by itself.
-  void EndPeriod();
-
   // To measure what counting costs.
   void Switch(bool on) { on_ = on; }
 
  private:
   using Key = std::tuple<int64_t, int64_t, int, const void*>;  // Layer, experts, GPU, counter.
-
-  using Kind = std::pair<int64_t, int64_t>;  // The first two.
+  using Kind = std::pair<int64_t, int64_t>;                    // The first two.
 
   // Made ahead: to make a stream, or copy to pageable memory, can hold up an embedded server's
   // launches until a waiting step has timed out.
@@ -54,6 +50,7 @@ class Load {
   // Adds up a kind's counters, and advances its recent load. Under `reading_mutex_`.
   std::vector<uint64_t> Total(const Kind& kind);
   std::vector<Kind> Kinds();
+  void EndPeriod();
   void EndPeriods(const std::stop_token& stop);
 
   std::atomic<bool> on_ = true;

@@ -42,6 +42,7 @@ class Search {
 
   void TrySwaps() {
     std::vector<double> shares;
+    shares.reserve(tried_.size());
     for (const int32_t slot : tried_) shares.push_back(layer_.Share(slot));
     const std::vector<std::pair<double, int32_t>> others = ByLoad();
     for (size_t at = 0; at < others.size() && (at < kRanksTried || best_.empty()); ++at) {

@@ -47,11 +47,12 @@ def main(rank, folder):
         num_redundant_experts=SPARE,
         num_physical_experts=experts + SPARE,
         expert_weights=[[each] for each in weights],
+        num_local_physical_experts=size,
         moe_layers=[],
         set_eplb_state=lambda *_, **__: None,
     )
     state = EplbState(parallel, torch.device("cpu"))
-    state.add_model(model, SimpleNamespace(model="model", compute_hash=lambda: "model"))
+    state.add_model(model, SimpleNamespace(model="model", compute_hash=str, compile_factors=dict))
     (layout,) = state.model_states.values()
     seen = {"slots": [], "weights": []}
     for load in loads:
@@ -59,9 +60,8 @@ def main(rank, folder):
         layout.expert_load_pass[:, own] = shares[:, own]
         # The shuffle times itself on a GPU, and waits for its stream.
         event = mock.Mock(**{"return_value.elapsed_time.return_value": 0.0})
-        with mock.patch.multiple(
-            torch.cuda, Event=event, current_stream=mock.Mock(), stream=mock.MagicMock()
-        ):
+        stand_ins = {"Event": event, "current_stream": mock.Mock(), "stream": mock.MagicMock()}
+        with mock.patch.multiple(torch.cuda, **stand_ins), mock.patch("torch.Event", event):
             state.step()
         seen["slots"].append(layout.physical_to_logical_map.clone())
         seen["weights"].append(weights[..., 0].clone())

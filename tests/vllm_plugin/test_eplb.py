@@ -9,12 +9,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from vllm.distributed.eplb import policy as policies
 from vllm.distributed.eplb.policy import EPLB_POLICIES, DefaultEplbPolicy
 
 import moeroute
 from moeroute import vllm_plugin
 
 HERE = Path(__file__).parent
+
+
+def plan(planner, *arguments):
+    if hasattr(policies, "EplbStats"):
+        arguments = [policies.EplbStats(*arguments)]
+    return planner().rebalance_experts(*arguments)
 
 
 @pytest.fixture
@@ -76,7 +83,7 @@ def test_afresh_it_is_as_even_as_vllms_own(policy, groups, nodes):
     load = np.random.default_rng(0).lognormal(8, 0.7, (8, 256)).astype(np.int32)
 
     def balance(planner):
-        slots = planner.rebalance_experts(torch.from_numpy(load), 288, groups, nodes, 32)
+        slots = plan(planner, torch.from_numpy(load), 288, groups, nodes, 32)
         assert slots.dtype == torch.int64
         kept = {"num_physical_experts": 288, "ep_size": 32, "current": slots, "max_moves": 0}
         return moeroute.local().rebalance(load, **kept).balance.mean()
@@ -88,17 +95,17 @@ def test_afresh_it_is_as_even_as_vllms_own(policy, groups, nodes):
 def test_a_saved_placement_is_used_as_it_is(policy, tmp_path):
     file = tmp_path / "placement.json"
     file.write_text(json.dumps({"physical_to_logical_map": [[0, 1, 2, 0], [2, 1, 0, 2]]}))
-    plan = policy(MOEROUTE_EPLB_PLACEMENT=file).rebalance_experts
-    assert plan(torch.ones(1, 3), 4, 1, 1, 2).tolist() == [[2, 1, 0, 2]]
+    saved = policy(MOEROUTE_EPLB_PLACEMENT=file)
+    assert plan(saved, torch.ones(1, 3), 4, 1, 1, 2).tolist() == [[2, 1, 0, 2]]
     with pytest.raises(ValueError, match=r"must have 2 layers of 6 slots, got \[2, 4\]"):
-        plan(torch.ones(2, 3), 6, 1, 1, 2)
+        plan(saved, torch.ones(2, 3), 6, 1, 1, 2)
     with pytest.raises(ValueError, match=r"must have all 4 experts .* differs by 3"):
-        plan(torch.ones(2, 4), 4, 1, 1, 2)
+        plan(saved, torch.ones(2, 4), 4, 1, 1, 2)
     with pytest.raises(ValueError, match=r"MOEROUTE_EPLB_PLACEMENT must be a whole .*No such file"):
         policy(MOEROUTE_EPLB_PLACEMENT=tmp_path / "none")
 
 
 def test_it_stands_aside_for_a_policy_of_another_form(policy, warnings, monkeypatch):
-    monkeypatch.setattr(DefaultEplbPolicy, "rebalance_experts", lambda weight: weight)
+    monkeypatch.setattr(DefaultEplbPolicy, "rebalance_experts", lambda _, weight: weight)
     assert policy(MOEROUTE_EPLB=1) is DefaultEplbPolicy
-    assert ["got ['weight']" in each for each in warnings()] == [True]
+    assert ["got (weight)" in each for each in warnings()] == [True]

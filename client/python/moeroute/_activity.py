@@ -23,8 +23,8 @@ class Layer(NamedTuple):
 
     def by_expert(self) -> Counts:
         """A slot's count may be of several experts, if they have been placed."""
-        in_order = np.array_equal(self.slots, np.arange(len(self.load)))
-        return self.load if in_order or not self.load.any() else self.recent
+        placed = self.slots.size and not np.array_equal(self.slots, np.arange(len(self.load)))
+        return self.recent if placed and self.load.any() else self.load
 
 
 def _growth(now: Counts, before: Counts | None) -> Counts:

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+from typing import Any
 
 import numpy as np
 import torch
@@ -68,19 +69,35 @@ class Policy:
         return slots.long()
 
 
+class StatsPolicy:
+    """The form that later releases have."""
+
+    @classmethod
+    def rebalance_experts(
+        cls, stats: Any, old_global_expert_indices: Tensor | None = None
+    ) -> Tensor:
+        sizes = stats.num_replicas, stats.num_groups, stats.num_nodes, stats.num_gpus
+        return Policy.rebalance_experts(
+            stats.global_expert_load_window, *sizes, old_global_expert_indices
+        )
+
+
+def _form(policy: Any) -> str:
+    return ", ".join(inspect.signature(policy().rebalance_experts).parameters)
+
+
 def register() -> None:
     """vLLM's settings take no policy of another name."""
     if _settings.eplb_placement():
         _read()  # So that a bad file is refused at start.
-    ours = list(inspect.signature(Policy.rebalance_experts).parameters)
+    ours = {_form(each): each for each in (Policy, StatsPolicy)}
     try:
         from vllm.distributed.eplb.policy import EPLB_POLICIES
 
-        theirs = list(inspect.signature(EPLB_POLICIES["default"].rebalance_experts).parameters)
-        if theirs != ours:
-            raise TypeError(f"rebalance_experts must take {ours}, got {theirs}")
+        if (theirs := _form(EPLB_POLICIES["default"])) not in ours:
+            raise TypeError(f"rebalance_experts must take ({') or ('.join(ours)}), got ({theirs})")
     except (ImportError, KeyError, AttributeError, TypeError) as error:
         _LOG.warning("moeroute places no experts, as it does not fit this vLLM: %s", error)
     else:
-        EPLB_POLICIES["default"] = Policy
+        EPLB_POLICIES["default"] = ours[theirs]
         _LOG.info("moeroute places the experts, if vLLM has --enable-eplb")
