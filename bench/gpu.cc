@@ -181,6 +181,31 @@ void GpuShapes(Report& report) {
     for (int64_t row = 0; row < tokens; ++row) test::Set(op.logits, row, 0, NAN);
     return op;
   });
+  StartTable(report, "GPU: DeepSeek-V3's route to 288 slots on 32 ranks, by replica_choice");
+  const Rebalance::Outputs placement = test::OrDie(Router::Local().Run(Rebalance{
+      .load = test::MatrixOf(256, ValuesUpTo(256)), .num_physical_experts = 288, .ep_size = 32}));
+  for (const ReplicaChoice choice : {ReplicaChoice::kHash, ReplicaChoice::kLeastLoaded}) {
+    AddRow(report, kernels::NameOf(choice), [&](int64_t tokens) {
+      Route op = Deepseek(tokens);
+      op.logical_to_physical_map = placement.logical_to_physical_map;
+      op.logical_replica_count =
+          test::VectorOf(test::ValuesOf(placement.logical_replica_count), DType::kInt32);
+      op.num_physical_experts = 288;
+      op.ep_size = 32;
+      op.replica_choice = choice;
+      return op;
+    });
+  }
+  StartTable(report, "GPU: top-k under the unusual rules");
+  for (const auto& [type, experts] : {std::pair("kolibri1", 384), {"phimoe", 16}, {"inkling", 258}}) {
+    const RouterConfig config =
+        test::OrDie(RouterConfig::FromJson(absl::StrCat(R"({"model_type": ")", type, R"("})")));
+    AddRow(report, type, [&](int64_t tokens) {
+      Route op = {.config = config, .logits = NormalLogits(tokens, experts)};
+      if (config.rule != Rule::kSparseMixer) op.bias = test::VectorOf(test::Values(config.num_experts));
+      return op;
+    });
+  }
 }
 
 }  // namespace moeroute::bench

@@ -29,6 +29,7 @@ cc_library(
         "dtype.h",
         "element.h",
         "options.h",
+        "partition.h",
         "size_limits.h",
     ],
 )
@@ -51,5 +52,6 @@ cc_library(
         "//kernels/gate:product",
         "//kernels/group",
         "//kernels/select",
+        "//kernels/spread",
     ],
 )

@@ -19,6 +19,10 @@ bool Checker::Divides(std::string_view name, int64_t value, int64_t experts) {
               value);
 }
 
+bool Checker::Ranks(int64_t ep_size, int64_t experts) {
+  return Range("ep_size", ep_size, 1, experts, "the expert count");
+}
+
 bool Checker::FiniteFloat(std::string_view name, double value) {
   return That(std::isfinite(static_cast<float>(value)), "%s must be finite in float32, got %g",
               name, value);
@@ -44,6 +48,13 @@ bool Checker::OptionalVector(std::string_view name, const Tensor& tensor, DTypes
     return That(false, "%s must have shape [%d] (%s), got %s", name, size, per, tensor.ToString());
   }
   return HasType(name, tensor, dtypes);
+}
+
+bool Checker::OptionalByExpert(std::string_view name, const Tensor& tensor, DTypes dtypes,
+                               int64_t size) {
+  if (tensor.given() && tensor.rank == 2 && tensor.rows() == 1 && tensor.columns() == size)
+    return HasType(name, tensor, dtypes);
+  return OptionalVector(name, tensor, dtypes, size, "one an expert");
 }
 
 bool Checker::Absent(std::string_view name, const Tensor& tensor, std::string_view when) {

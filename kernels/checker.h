@@ -41,6 +41,7 @@ class Checker {
   bool Range(std::string_view name, int64_t value, int64_t low, int64_t high,
              std::string_view high_is = "the limit");
   bool Divides(std::string_view name, int64_t value, int64_t experts);
+  bool Ranks(int64_t ep_size, int64_t experts);
   bool FiniteFloat(std::string_view name, double value);
   template <class Enum>
   bool OneOf(std::string_view name, Enum value, std::initializer_list<Enum> allowed) {
@@ -58,6 +59,8 @@ class Checker {
   // An optional vector; `per` says what it has an element for, as in "one an expert".
   bool OptionalVector(std::string_view name, const Tensor& tensor, DTypes dtypes, int64_t size,
                       std::string_view per);
+  // The same for a value an expert, which a checkpoint may hold as a row.
+  bool OptionalByExpert(std::string_view name, const Tensor& tensor, DTypes dtypes, int64_t size);
   bool Absent(std::string_view name, const Tensor& tensor, std::string_view when);
 
   // Rules that several operators share.

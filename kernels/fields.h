@@ -50,7 +50,7 @@ struct Field {
   bool is_row_mask = false;
 };
 
-inline constexpr size_t kMaxFields = 56;  // Of an operator.
+inline constexpr size_t kMaxFields = 64;  // Of an operator.
 
 class FieldList : public absl::InlinedVector<Field, kMaxFields> {
  public:

@@ -31,6 +31,17 @@ inline Names NamesOf(GroupScore /*unused*/) {
   return kNames;
 }
 
+inline Names NamesOf(Rule /*unused*/) {
+  static constexpr std::array<std::string_view, 4> kNames = {"topk", "biased_logits", "each_group",
+                                                             "sparse_mixer"};
+  return kNames;
+}
+
+inline Names NamesOf(ReplicaChoice /*unused*/) {
+  static constexpr std::array<std::string_view, 2> kNames = {"hash", "least_loaded"};
+  return kNames;
+}
+
 inline Names NamesOf(Precision /*unused*/) {
   static constexpr std::array<std::string_view, 2> kNames = {"fp32", "input"};
   return kNames;

@@ -19,6 +19,20 @@ enum class GroupScore : int32_t {
   kMax,
 };
 
+// How a router chooses and weighs. docs/operators.md has each in full.
+enum class Rule : int32_t {
+  kTopk,
+  kBiasedLogits,  // Ranks by logit plus bias: Kolibri.
+  kEachGroup,     // As many picks from every group: InternS1-Pro.
+  kSparseMixer,   // A pick's weight is its share among the logits close to its own: PhiMoE.
+};
+
+// Which of its expert's replicas a route takes.
+enum class ReplicaChoice : int32_t {
+  kHash,         // By its token's row, as in vLLM.
+  kLeastLoaded,  // So that the busiest rank has few of this call's routes.
+};
+
 // What grouped top-k rounds scores, biases and their sums to.
 enum class Precision : int32_t {
   kFp32,

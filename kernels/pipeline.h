@@ -6,6 +6,7 @@
 #include "kernels/gate/product.h"
 #include "kernels/group/group.h"
 #include "kernels/select/select.h"
+#include "kernels/spread/spread.h"
 #include "kernels/tensor.h"
 
 namespace moeroute {
@@ -14,19 +15,25 @@ struct Rebalance;
 
 namespace moeroute::kernels {
 
-// What a routing operator comes down to: compute the logits, choose each row's experts, then group
-// the routes. A selection after a gate reads private logits, and groupings after a selection work
-// on a private copy of its ids.
+// What a routing operator comes down to: compute the logits, choose each row's experts, spread the
+// routes over replicas, then group them. A selection after a gate reads private logits, and what
+// follows a selection works on a private copy of its ids.
 struct Pipeline {
   int64_t PrivateLogits() const { return gate && select ? int64_t{gate->rows} * gate->experts : 0; }
 
   void KeepLogitsIn(float* logits) { select->logits.data = gate->logits = logits; }
 
-  size_t CopiedIds() const { return select && groups.count > 0 ? groups.stages[0].routes : 0; }
+  size_t CopiedIds() const {
+    return select && (spread || groups.count > 0) ? size_t{1} * select->rows * select->columns : 0;
+  }
 
-  // Points the groupings at the copy. Returns it, or null if there is no need for one.
+  // Whether one kernel could both select and group, if the batch is small enough.
+  bool MayFuse() const { return select && !IsUnusual(*select) && !spread; }
+
+  // Points the later stages at the copy. Returns it, or null if there is no need for one.
   int32_t* GroupFrom(int32_t* id_copy) {
     if (CopiedIds() == 0) return nullptr;
+    if (spread) spread->id_copy = id_copy;
     for (GroupArgs& stage : groups.stages) stage.ids = {id_copy, DType::kInt32};
     return id_copy;
   }
@@ -35,11 +42,13 @@ struct Pipeline {
   void RunOnlyIf(const int32_t* word) {
     if (gate) gate->only_if = word;
     if (select) select->only_if = word;
+    if (spread) spread->only_if = word;
     for (GroupArgs& stage : groups.stages) stage.only_if = word;
   }
 
   std::optional<GateArgs> gate;
   std::optional<SelectArgs> select;
+  std::optional<SpreadArgs> spread;
   GroupStages groups;
   const Rebalance* rebalance = nullptr;  // In place of them all, and only on the CPU.
 };

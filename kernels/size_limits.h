@@ -11,6 +11,7 @@ inline constexpr int64_t kMaxOutputElements = 1 << 28;
 inline constexpr int64_t kMaxHiddenSize = 32768;
 inline constexpr int64_t kMaxLayers = 1024;
 inline constexpr int64_t kMaxRebalancedSlots = 1 << 18;  // In all layers.
+inline constexpr int64_t kMaxSpreadRanks = 1024;         // With least_loaded.
 inline constexpr int64_t kMaxGroups = 32;
 inline constexpr int64_t kMaxGroupedTopk = 32;
 

@@ -14,7 +14,7 @@ Arrangement Arrangement::Of(const Route& route) {
   const Tensor& map = route.logical_to_physical_map;
   const int32_t experts = Narrow(route.config.num_experts);
   const int32_t slots = map.given() ? Narrow(route.num_physical_experts) : experts;
-  const int32_t ranks = route.ep_size > 0 && slots % route.ep_size == 0 ? Narrow(route.ep_size) : 0;
+  const int32_t ranks = route.ep_size > 0 && route.ep_size <= slots ? Narrow(route.ep_size) : 0;
   Arrangement made = {std::vector<int32_t>(slots, -1), experts, ranks, route.shared_per_rank};
   const auto place = [&](int32_t slot, int32_t expert) {
     if (slot >= 0) made.expert_of[slot] = expert;
@@ -34,10 +34,12 @@ Arrangement Arrangement::Of(const Route& route) {
 
 void RecentLoad::Advance(std::span<const uint64_t> totals) {
   totals_.resize(totals.size());
-  const size_t slots = arrangement_.expert_of.size();
-  for (size_t slot = 0; slot < slots; ++slot) {
-    const size_t rank = slot * arrangement_.ranks / slots;
-    const size_t id = slot + (arrangement_.shared_per_rank ? rank : 0);
+  const int64_t slots = std::ssize(arrangement_.expert_of);
+  if (slots == 0) return;
+  const kernels::Partition ranks(slots, std::max(arrangement_.ranks, 1));
+  for (int32_t slot = 0; slot < slots; ++slot) {
+    const int32_t rank = ranks.PartOf(slot);
+    const int32_t id = slot + (arrangement_.shared_per_rank ? rank : 0);
     const uint64_t routes = totals[id] - totals_[id];
     totals_[id] = totals[id];
     if (arrangement_.expert_of[slot] < 0) continue;

@@ -51,7 +51,20 @@ TEST(Config, RefusesRatherThanGuesses) {
            {R"({"model_type": "qwen3", "hidden_size": 8})",
             R"(model_type "qwen3" is a dense model)"},
            {DeepseekWith("deepseek_v3", "novel\\n"), R"(got "novel\n")"},
-           {DeepseekWith("\"n_group\": 8,", ""), "n_group must be a whole number, but is missing"},
+           {DeepseekWith("deepseek_v3", "novel"), "RouterConfig(num_experts="},
+           {R"({"model_type": "dots1", "n_routed_experts": 8})",
+            "num_experts_per_tok must be a whole number, but is missing"},
+           {R"({"model_type": "switch_transformers"})", "without capacity limits"},
+           {R"({"model_type": "doge", "is_moe": true})",
+            "num_experts must be between 1 and the limit (4096), got 16384"},
+           {R"({"model_type": "gemma4_text", "num_experts": 8})", "enable_moe_block is not true"},
+           {R"({"model_type": "granitemoehybrid", "num_local_experts": 0})", "is a dense model"},
+           {R"({"model_type": "deepseek_v4", "norm_topk_prob": false})",
+            "norm_topk_prob must be true for this model_type, got false"},
+           {R"({"model_type": "dbrx", "ffn_config": {"moe_normalize_expert_weights": 2}})",
+            "moe_normalize_expert_weights must be 1 or null for this model_type, got 2"},
+           {R"({"model_type": "hunyuan", "num_experts": 8, "moe_topk": [1, 2]})",
+            "layer must be given, since moe_topk differs by layer"},
            {DeepseekWith("256", "\"256\""),
             R"(n_routed_experts must be a whole number, got "256")"},
            {DeepseekWith("256", "255"),
@@ -76,11 +89,62 @@ TEST(Config, ALayerMustHaveARouter) {
   EXPECT_THAT(RouterConfig::FromJson(hybrid, 2), IsInvalid("has no router"));
 }
 
+TEST(Config, ThePredictionLayerFollowsTheOthers) {
+  const std::string text = DeepseekWith("61", R"(61, "num_nextn_predict_layers": 1)");
+  EXPECT_EQ(OrDie(RouterConfig::FromJson(text, 61)), kDeepseekRouter);
+  EXPECT_THAT(RouterConfig::FromJson(text, 62), IsInvalid("between 0 and 61, got 62"));
+}
+
+TEST(Config, MissingGroupsAreTheFamilysAndNullOnesAreOne) {
+  EXPECT_EQ(OrDie(RouterConfig::FromJson(R"({"model_type": "deepseek_v3"})")), kDeepseekRouter);
+  const RouterConfig flat = OrDie(RouterConfig::FromJson(
+      DeepseekWith(R"(8, "topk_group": 4)", R"(null, "topk_group": null)")));
+  EXPECT_EQ(flat, (RouterConfig{256, 8, 1, 1, kSigmoid, GroupScore::kAuto, true, 2.5, false, false,
+                                1e-20}));
+}
+
+TEST(Config, TheLanguageModelMayLieDeep) {
+  for (const char* name : {"llm_config", "language_config", "thinker_config"}) {
+    EXPECT_EQ(OrDie(RouterConfig::FromJson(absl::StrCat(
+                  R"({"model_type": "outer", ")", name, R"(": {"text_config": )", kDeepseek, "}}"))),
+              kDeepseekRouter);
+  }
+}
+
+// Those of transformers are compared with its own routers.
+TEST(Config, TypesThatOnlyVllmHas) {
+  const auto read = [](std::string_view fields, std::optional<int64_t> layer = std::nullopt) {
+    return RouterConfig::FromJson(absl::StrCat("{", fields, "}"), layer);
+  };
+  EXPECT_EQ(OrDie(read(R"("model_type": "interns1_pro", "text_config": {"num_experts": 512,
+                          "num_experts_per_tok": 8, "router_n_groups": 8})")),
+            (RouterConfig{.num_experts = 512, .topk = 8, .num_expert_group = 8, .topk_group = 8,
+                          .renormalize = true, .rule = Rule::kEachGroup}));
+  EXPECT_EQ(OrDie(read(R"("n_layers": 61, "moe": {"num_experts": 128, "num_experts_per_tok": 4,
+                          "routed_scale": 2, "first_k_dense_replace": 3})", 3)),
+            (RouterConfig{.num_experts = 128, .topk = 4, .renormalize = true,
+                          .routed_scaling_factor = 2}));
+  constexpr std::string_view kMoondream =
+      R"("model_type": "moondream3", "config": {"text": {"n_layers": 24, "moe": {"n_experts": 32}}})";
+  EXPECT_EQ(OrDie(read(kMoondream, 4)).num_experts, 32);
+  EXPECT_THAT(read(kMoondream, 3), IsInvalid("has no router"));
+  EXPECT_EQ(OrDie(read(R"("model_type": "nemotron4_text", "n_routed_experts": 8,
+                          "num_experts_per_tok": 1, "moe_router_bias_space": "logit")")),
+            (RouterConfig{.num_experts = 8, .topk = 1, .scoring_func = kSigmoid,
+                          .renormalize_epsilon = 1e-20, .rule = Rule::kBiasedLogits}));
+  EXPECT_EQ(OrDie(read(R"("architectures": ["LongcatFlashNgramForCausalLM"],
+                          "n_routed_experts": 256, "zero_expert_num": 128)")).num_experts, 384);
+  EXPECT_EQ(OrDie(read(R"("model_type": "hunyuan", "num_hidden_layers": 2, "num_experts": [4, 8],
+                          "moe_topk": [1, 2])", 1)),
+            (RouterConfig{.num_experts = 8, .topk = 2, .renormalize = true}));
+}
+
 TEST(Config, OnlyTheFirstLayersOfDeepseekV4Hash) {
   constexpr std::string_view kText =
       R"({"model_type": "deepseek_v4", "n_routed_experts": 256, "num_experts_per_tok": 6,
       "routed_scaling_factor": 1.5, "num_hash_layers": 3, "num_hidden_layers": 43})";
   RouterConfig expected = {256, 6, 1, 1, kSqrtSoftplus, GroupScore::kAuto, true, 1.5};
+  expected.renormalize_epsilon = 1e-20;
   EXPECT_EQ(OrDie(RouterConfig::FromJson(kText)), expected);
   EXPECT_EQ(OrDie(RouterConfig::FromJson(kText, 3)), expected);
   expected.hash_routing = true;

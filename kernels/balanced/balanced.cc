@@ -10,7 +10,7 @@
 namespace moeroute::kernels {
 
 bool CheckCycle(const Balanced& op, Checker& check) {
-  return check.Divides("ep_size", op.ep_size, op.num_experts) &&
+  return check.Ranks(op.ep_size, op.num_experts) &&
          check.Range("ep_rank", op.ep_rank, 0, op.ep_size - 1, "ep_size - 1") &&
          check.Range("topn_per_rank", op.topn_per_rank, 0, op.num_experts / op.ep_size,
                      "the experts a rank") &&
@@ -24,7 +24,8 @@ void LowerCycle(const Balanced& op, SelectArgs& args) {
   args.experts = Narrow(op.num_experts);
   args.topk = Narrow(op.topk);
   args.pool_per_rank = Narrow(op.topn_per_rank);
-  args.experts_per_rank = Narrow(op.num_experts / op.ep_size);
+  args.ranks = Partition(op.num_experts, op.ep_size);
+  args.rank_count = Narrow(op.ep_size);
   args.source_rank = Narrow(op.ep_rank);
 }
 

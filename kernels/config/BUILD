@@ -11,9 +11,14 @@ cc_library(
 
 cc_library(
     name = "config",
-    srcs = glob([
-        "*.cc",
-        "model_*.h",
-    ]),
+    srcs = glob(["*.cc"]) + [
+        "model_json.h",
+        "read_router.h",
+    ],
+    hdrs = ["model_families.h"],
+    visibility = [
+        "//client/python:__pkg__",
+        "//kernels:__subpackages__",
+    ],
     deps = ["//kernels/topk"],
 )

@@ -7,6 +7,7 @@
 #include <rapidjson/memorystream.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "kernels/status.h"
@@ -33,6 +34,25 @@ std::string Describe(const Value& value) {
   return value.IsArray() ? "a list" : "an object";
 }
 
+// Under what a multimodal model keeps it.
+constexpr std::array kLanguageModel = {"text_config",    "llm_config", "language_config",
+                                       "thinker_config", "config",     "text"};
+
+// Of repeated names the last counts, as in Python.
+const Value::Member* MemberOf(const Value& object, const char* name) {
+  const Value::Member* last = nullptr;
+  for (const auto& member : object.GetObject()) {
+    if (member.name == name) last = &member;
+  }
+  return last;
+}
+
+std::optional<int64_t> WholeNumber(const Value& value) {
+  const double number = value.IsNumber() ? value.GetDouble() : NAN;
+  if (number != std::floor(number) || std::abs(number) > 1e15) return std::nullopt;
+  return static_cast<int64_t>(number);
+}
+
 }  // namespace
 
 ModelJson::ModelJson(std::string_view text) {
@@ -49,22 +69,47 @@ ModelJson::ModelJson(std::string_view text) {
     Refuse(Invalid("the file must hold a JSON object, got %s", Describe(document_)));
     return;
   }
-  fields_ = &document_;
-  if (const auto* nested = Find({"text_config"}); nested != nullptr && nested->value.IsObject()) {
-    fields_ = &nested->value;
+  Enter(document_);
+}
+
+void ModelJson::Enter(const Value& model) {
+  const auto inner = [&](Spellings names) -> const Value* {
+    const Value::Member* const member = Find(names);
+    return member != nullptr && member->value.IsObject() ? &member->value : nullptr;
+  };
+  for (const Value* scope = &model; scope != nullptr; scope = inner(kLanguageModel)) {
+    scopes_ = {scope};
+    if (std::string type = Text({"model_type"}, ""); !type.empty())
+      types_.push_back(std::move(type));
   }
+  std::ranges::reverse(types_);
+  if (const Value* const part = inner({"ffn_config", "moe"})) scopes_.insert(scopes_.begin(), part);
 }
 
 const Value::Member* ModelJson::Find(Spellings names) const {
-  if (fields_ == nullptr) return nullptr;
-  for (const char* name : names) {
-    const Value::Member* last = nullptr;  // Of repeated names the last counts, as in Python.
-    for (const auto& member : fields_->GetObject()) {
-      if (member.name == name) last = &member;
+  for (const Value* scope : scopes_) {
+    for (const char* name : names) {
+      const Value::Member* const member = MemberOf(*scope, name);
+      if (member != nullptr && !member->value.IsNull()) return member;
     }
-    if (last != nullptr && !last->value.IsNull()) return last;
   }
   return nullptr;
+}
+
+bool ModelJson::HasList(const char* name) const {
+  const Value::Member* const member = Find({name});
+  return member != nullptr && member->value.IsArray();
+}
+
+bool ModelJson::HasNull(const char* name) const {
+  return !Has({name}) && std::ranges::any_of(scopes_, [name](const Value* scope) {
+    return MemberOf(*scope, name) != nullptr;
+  });
+}
+
+std::string ModelJson::Spelling(Spellings names) const {
+  const Value::Member* const member = Find(names);
+  return member != nullptr ? TextOf(member->name) : names.front();
 }
 
 template <class T, class Convert>
@@ -83,10 +128,14 @@ T ModelJson::Read(Spellings names, const std::optional<T>& fallback, std::string
 }
 
 int64_t ModelJson::Integer(Spellings names, std::optional<int64_t> fallback) {
-  return Read(names, fallback, "a whole number", [](const Value& value) -> std::optional<int64_t> {
-    const double number = value.IsNumber() ? value.GetDouble() : NAN;
-    if (number != std::floor(number) || std::abs(number) > 1e15) return std::nullopt;
-    return static_cast<int64_t>(number);
+  return Read(names, fallback, "a whole number", [&](const Value& value) {
+    if (!value.IsArray() || value.Empty()) return WholeNumber(value);
+    const std::optional<int64_t> number =
+        WholeNumber(value.Begin()[std::clamp<int64_t>(list_index_.value_or(0), 0, value.Size() - 1)]);
+    const auto differs = [&](const Value& other) { return WholeNumber(other) != number; };
+    if (!list_index_ && std::any_of(value.Begin(), value.End(), differs))
+      Refuse(Invalid("layer must be given, since %s differs by layer, got none", Spelling(names)));
+    return number;
   });
 }
 
@@ -108,9 +157,9 @@ std::string ModelJson::Text(Spellings names, const std::optional<std::string>& f
   });
 }
 
-std::vector<std::string> ModelJson::List(const char* name) {
+std::vector<std::string> ModelJson::List(Spellings names) {
   using Items = std::vector<std::string>;
-  return Read<Items>({name}, Items(), "a list", [](const Value& value) -> std::optional<Items> {
+  return Read<Items>(names, Items(), "a list", [](const Value& value) -> std::optional<Items> {
     if (value.IsString())
       return Items(absl::StrSplit(TextOf(value), absl::ByAnyChar(", "), absl::SkipEmpty()));
     if (!value.IsArray()) return std::nullopt;
@@ -124,9 +173,10 @@ std::vector<std::string> ModelJson::List(const char* name) {
 
 std::vector<std::string> ModelJson::FieldNames() const {
   std::vector<std::string> names;
-  if (fields_ == nullptr) return names;
-  for (const auto& member : fields_->GetObject()) {
-    if (!member.value.IsNull()) names.push_back(TextOf(member.name));
+  for (const Value* scope : scopes_) {
+    for (const auto& member : scope->GetObject()) {
+      if (!member.value.IsNull()) names.push_back(TextOf(member.name));
+    }
   }
   return names;
 }

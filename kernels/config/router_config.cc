@@ -3,8 +3,8 @@
 #include <filesystem>
 #include <fstream>
 
-#include "kernels/config/model_families.h"
 #include "kernels/config/model_json.h"
+#include "kernels/config/read_router.h"
 #include "kernels/topk/selection.h"
 
 namespace moeroute {
@@ -35,7 +35,7 @@ absl::StatusOr<RouterConfig> RouterConfig::FromJson(std::string_view json,
   const RouterConfig config = kernels::ReadRouter(model, layer);
   RETURN_IF_ERROR(model.status());
   kernels::Checker check(kernels::Checker::Tables::kTrust);
-  kernels::CheckRouterConfig(config, config.num_expert_group > 1, "the model's ", check);
+  kernels::CheckRouterConfig(config, kernels::IsGrouped(config), "the model's ", check);
   RETURN_IF_ERROR(check.status());
   return config;
 }

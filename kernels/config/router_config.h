@@ -15,7 +15,7 @@ namespace moeroute {
 struct RouterConfig {
   // Reads a Hugging Face config.json; `path` may also be the model's folder. Refuses a dense model
   // and a model_type whose router is not known. Without `layer`, gives the router of the layers
-  // that rank their experts; with it, refuses a layer that is not MoE.
+  // that rank their experts; with it, refuses a layer that is not MoE. See docs/models.md.
   static absl::StatusOr<RouterConfig> FromFile(const std::string& path,
                                                std::optional<int64_t> layer = std::nullopt);
   static absl::StatusOr<RouterConfig> FromJson(std::string_view json,
@@ -33,6 +33,14 @@ struct RouterConfig {
   double routed_scaling_factor = 1;
   bool select_on_logits = false;
   bool hash_routing = false;  // As TopkHash.
+
+  // `renormalize` divides by max(sum + epsilon, floor). With groups the epsilon is at least 1e-20.
+  double renormalize_epsilon = 0;
+  double renormalize_floor = 0;
+  Rule rule = Rule::kTopk;
+  double jitter = 0;  // Of kSparseMixer.
+  // So many more logits end each row. They are of shared experts, which are weighed with the picks.
+  int64_t num_shared_logits = 0;
 };
 
 }  // namespace moeroute

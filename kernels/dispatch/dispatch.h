@@ -1,5 +1,6 @@
 // What an all-to-all needs to send tokens to expert-parallel ranks. Each rank holds a run of
-// consecutive experts. Rows from `live_rows` on count as having ids -1.
+// consecutive experts, and the first num_experts % ep_size hold one more. Rows from `live_rows` on
+// count as having ids -1.
 #pragma once
 
 #include <cstdint>

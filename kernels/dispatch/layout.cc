@@ -9,12 +9,13 @@ namespace {
 
 constexpr int64_t kRanksPerNode = 8;
 
-// Counts the tokens that reach each of `counts.size()` equal parts of the experts.
+// Counts the tokens that reach each rank or, with fewer `counts`, each node.
 GroupArgs& CountTokens(const DispatchLayout& op, const Tensor& counts, Pipeline& pipeline) {
   GroupArgs& args = AddGroup(pipeline, op.topk_ids, op.live_rows, op.num_experts);
   args.bucketing = Bucketing::kOncePerRow;
   args.buckets = Narrow(counts.size());
-  args.width = Divisor(op.num_experts / counts.size());
+  args.ranks = Partition(op.num_experts, op.ep_size);
+  args.log2_ranks_per_bucket = std::countr_zero<uint64_t>(op.ep_size / counts.size());
   args.counts = counts.as<int32_t>();
   return args;
 }
@@ -35,7 +36,7 @@ void ListFields(DispatchLayout& op, FieldList& fields) {
 void Validate(const DispatchLayout& op, Checker& check) {
   if (!check.TopkIds(op.topk_ids, op.live_rows) ||
       !check.Range("num_experts", op.num_experts, 1, kMaxExperts) ||
-      !check.Divides("ep_size", op.ep_size, op.num_experts) ||
+      !check.Ranks(op.ep_size, op.num_experts) ||
       !check.That(op.ep_size <= kRanksPerNode || op.ep_size % kRanksPerNode == 0,
                   "ep_size must be at most 8 (one node) or a multiple of 8, got %d", op.ep_size)) {
     return;

@@ -40,7 +40,7 @@ void Lower(const DispatchPlan& op, Pipeline& pipeline) {
   GroupArgs& args = AddGroup(pipeline, op.topk_ids, op.live_rows, op.ffn_size * op.expert_per_rank);
   args.bucketing = Bucketing::kEveryId;
   args.buckets += 2;
-  args.width = Divisor(op.expert_per_rank);
+  args.ranks = Partition(op.ffn_size * op.expert_per_rank, op.ffn_size);
   args.counts = op.out.counts.as<int32_t>();
   args.weights = op.topk_weights.as<float>();
   args.sorted_tokens = op.out.expand_idx.as<int32_t>();

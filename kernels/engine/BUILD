@@ -27,5 +27,8 @@ cc_library(
         "//kernels/route:fused_cuda",
         "//kernels/select:cpu",
         "//kernels/select:cuda",
+        "//kernels/select:unusual_cuda",
+        "//kernels/spread:cpu",
+        "//kernels/spread:cuda",
     ],
 )

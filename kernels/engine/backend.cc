@@ -14,6 +14,7 @@
 #include "kernels/group/group_cpu.h"
 #include "kernels/rebalance/planner.h"
 #include "kernels/select/select_cpu.h"
+#include "kernels/spread/spread_cpu.h"
 
 namespace moeroute::kernels {
 namespace {
@@ -54,6 +55,7 @@ class CpuBackend : public Backend {
       if (pipeline.gate) GateOnCpu(*pipeline.gate);
       if (pipeline.select) SelectOnCpu(*pipeline.select, ids, 0, pipeline.select->rows);
     }
+    if (pipeline.spread) SpreadOnCpu(*pipeline.spread);
     for (const GroupArgs& stage : pipeline.groups) GroupOnCpu(stage);
     return absl::OkStatus();
   }
@@ -76,6 +78,12 @@ absl::StatusOr<Backend*> Backend::For(Device device) {
 
 void Backend::ReplaceCpu(Backend* backend) { Cpu() = backend; }
 
+absl::Status Backend::RunIn(ScratchLender lend, PipelineEdit edit, Operator& op, Stream stream) {
+  ASSIGN_OR_RETURN(Pipeline pipeline, PipelineOf(op));
+  if (edit != nullptr) edit(pipeline);
+  return LaunchIn(lend, pipeline, stream);
+}
+
 absl::StatusOr<Pipeline> Backend::PipelineOf(const Operator& op) {
   Pipeline pipeline;
   std::visit([&](const auto& call) { Lower(call, pipeline); }, op);
@@ -91,10 +99,11 @@ absl::StatusOr<Pipeline> Backend::PipelineOf(const Operator& op) {
   return pipeline;
 }
 
-absl::Status Run(Operator& op, const CallOptions& options, std::optional<ScratchLender> lend) {
+absl::Status Run(Operator& op, const CallOptions& options, std::optional<ScratchLender> lend,
+                 PipelineEdit edit) {
   ASSIGN_OR_RETURN(const Device device, PrepareCall(op, options));
   ASSIGN_OR_RETURN(Backend* const backend, Backend::For(device));
-  return lend ? backend->RunIn(*lend, op, options.stream) : backend->Run(op, options.stream);
+  return lend ? backend->RunIn(*lend, edit, op, options.stream) : backend->Run(op, options.stream);
 }
 
 }  // namespace moeroute::kernels

@@ -14,6 +14,9 @@ namespace moeroute::kernels {
 // Gives a GPU's memory for work that is queued on the call's stream before the result is dropped.
 using ScratchLender = absl::FunctionRef<absl::StatusOr<std::shared_ptr<void>>(size_t bytes)>;
 
+// Changes what a call was lowered to.
+using PipelineEdit = void (*)(Pipeline&);
+
 // A device's way of running calls. There is one for each, for the life of the process. Thread-safe.
 class Backend {
  public:
@@ -30,10 +33,8 @@ class Backend {
   // Runs a call that PrepareCall() has accepted. On a GPU, OK means queued, unless some tensor is
   // in host memory: then the call is complete.
   virtual absl::Status Run(Operator& op, Stream stream) = 0;
-  // The same with the caller's temporary memory, if the device wants any.
-  virtual absl::Status RunIn(ScratchLender /*lend*/, Operator& op, Stream stream) {
-    return Run(op, stream);
-  }
+  // The same with the caller's temporary memory, if the device wants any. `edit` may be null.
+  virtual absl::Status RunIn(ScratchLender lend, PipelineEdit edit, Operator& op, Stream stream);
 
   // Runs what PipelineOf() gave. On a GPU, OK means queued.
   virtual absl::Status Launch(Pipeline pipeline, Stream stream) = 0;
@@ -59,6 +60,6 @@ class Backend {
 // Checks a call, gives it the outputs that it lacks, and runs it. After an invalid call nothing has
 // been written.
 absl::Status Run(Operator& op, const CallOptions& options,
-                 std::optional<ScratchLender> lend = std::nullopt);
+                 std::optional<ScratchLender> lend = std::nullopt, PipelineEdit edit = nullptr);
 
 }  // namespace moeroute::kernels

@@ -10,6 +10,8 @@
 #include "kernels/group/group_cuda.h"
 #include "kernels/route/fused_cuda.h"
 #include "kernels/select/select_cuda.h"
+#include "kernels/select/unusual_cuda.h"
+#include "kernels/spread/spread_cuda.h"
 
 namespace moeroute::kernels {
 namespace {
@@ -23,26 +25,26 @@ class CudaBackend : public Backend {
   absl::Status Open() {
     ASSIGN_OR_RETURN(gpu_, InfoOf(device_));
     for (const auto load :
-         {LoadGateKernels, LoadSelectKernels, LoadGroupKernels, LoadFusedKernels}) {
+         {LoadGateKernels, LoadSelectKernels, LoadUnusualKernel, LoadSpreadKernels, LoadGroupKernels, LoadFusedKernels}) {
       RETURN_IF_ERROR(CudaStatus(load(gpu_), "loading the kernels"));
     }
     return scratch_.Open(device_.cuda_ordinal);
   }
 
   absl::Status Run(Operator& op, Stream stream) override {
-    return RunIn([&](size_t bytes) { return scratch_.Take(bytes, stream); }, op, stream);
+    return RunIn([&](size_t bytes) { return scratch_.Take(bytes, stream); }, nullptr, op, stream);
   }
 
-  absl::Status RunIn(ScratchLender lend, Operator& op, Stream stream) override {
+  absl::Status RunIn(ScratchLender lend, PipelineEdit edit, Operator& op, Stream stream) override {
     if (std::holds_alternative<Rebalance>(op)) return RunOnHost(op, stream);
     const FieldList tensors = FieldsOf(op).GivenTensors();
     const auto* on_host = std::ranges::find_if(tensors, NeedsStaging);
     return OnDevice(device_, [&] {
-      if (on_host == tensors.end()) return LaunchCall(op, stream, lend);
+      if (on_host == tensors.end()) return LaunchCall(lend, edit, op, stream);
       RETURN_IF_ERROR(RefuseCapture(
           device_, stream, absl::StrCat("a call with ", on_host->name, " in host memory")));
       // Wait even after a failure: queued copies still use the caller's memory.
-      absl::Status status = LaunchStaged(op, stream, lend);
+      absl::Status status = LaunchStaged(lend, edit, op, stream);
       status.Update(Synchronize(device_, stream));
       return status;
     });
@@ -66,17 +68,18 @@ class CudaBackend : public Backend {
     return !field.tensor().device.is_cuda() && field.tensor().size() > 0;
   }
 
-  absl::Status LaunchCall(const Operator& op, Stream stream, ScratchLender lend) {
-    ASSIGN_OR_RETURN(const Pipeline pipeline, PipelineOf(op));
+  absl::Status LaunchCall(ScratchLender lend, PipelineEdit edit, const Operator& op, Stream stream) {
+    ASSIGN_OR_RETURN(Pipeline pipeline, PipelineOf(op));
+    if (edit != nullptr) edit(pipeline);
     return LaunchStages(pipeline, stream, lend);
   }
 
-  // The ids' copy comes first in it, then the logits, and then what a grouping needs.
+  // The ids' copy comes first in it, then the logits, and then what each later stage needs.
   struct ScratchLayout {
     explicit ScratchLayout(const Pipeline& pipeline)
         : logits(CeilDiv<size_t>(pipeline.CopiedIds(), 64) * 256),
           groups(logits + CeilDiv<size_t>(pipeline.PrivateLogits(), 64) * 256),
-          bytes(groups) {
+          bytes(groups + (pipeline.spread ? SpreadScratchBytes(*pipeline.spread) : 0)) {
       for (const GroupArgs& stage : pipeline.groups)
         bytes = std::max(bytes, groups + GroupScratchBytes(stage));
     }
@@ -96,7 +99,7 @@ class CudaBackend : public Backend {
           reinterpret_cast<float*>(static_cast<char*>(scratch.get()) + layout.logits));
     }
     if (pipeline.gate) RETURN_IF_ERROR(CudaStatus(LaunchGate(*pipeline.gate, queue), kLaunching));
-    if (pipeline.CopiedIds() > 0) {
+    if (pipeline.CopiedIds() > 0 && pipeline.MayFuse()) {
       const std::optional<cudaError_t> fused =
           TryLaunchFused(*pipeline.select, pipeline.groups, queue);
       if (fused) return CudaStatus(*fused, kLaunching);
@@ -106,18 +109,19 @@ class CudaBackend : public Backend {
     }
     if (pipeline.select) {
       int32_t* id_copy = pipeline.GroupFrom(static_cast<int32_t*>(scratch.get()));
-      RETURN_IF_ERROR(CudaStatus(LaunchSelect(*pipeline.select, id_copy, queue), kLaunching));
+      const auto launch = IsUnusual(*pipeline.select) ? LaunchUnusual : LaunchSelect;
+      RETURN_IF_ERROR(CudaStatus(launch(*pipeline.select, id_copy, queue), kLaunching));
     }
-    for (const GroupArgs& stage : pipeline.groups) {
-      RETURN_IF_ERROR(
-          CudaStatus(LaunchGroup(stage, static_cast<char*>(scratch.get()) + layout.groups, queue),
-                     kLaunching));
-    }
+    char* const room = static_cast<char*>(scratch.get()) + layout.groups;
+    if (pipeline.spread)
+      RETURN_IF_ERROR(CudaStatus(LaunchSpread(*pipeline.spread, room, queue), kLaunching));
+    for (const GroupArgs& stage : pipeline.groups)
+      RETURN_IF_ERROR(CudaStatus(LaunchGroup(stage, room, queue), kLaunching));
     return absl::OkStatus();
   }
 
   // Runs on GPU copies of the tensors that are in host memory.
-  absl::Status LaunchStaged(Operator op, Stream stream, ScratchLender lend) {
+  absl::Status LaunchStaged(ScratchLender lend, PipelineEdit edit, Operator op, Stream stream) {
     FieldList staged = FieldsOf(op).GivenTensors();
     staged.erase(std::remove_if(staged.begin(), staged.end(), std::not_fn(NeedsStaging)),
                  staged.end());
@@ -135,7 +139,7 @@ class CudaBackend : public Backend {
         RETURN_IF_ERROR(Copy(host, field.tensor(), stream));
       }
     }
-    RETURN_IF_ERROR(LaunchCall(op, stream, lend));
+    RETURN_IF_ERROR(LaunchCall(lend, edit, op, stream));
     for (const auto& [copy, host] : outputs) RETURN_IF_ERROR(Copy(copy, host, stream));
     return absl::OkStatus();
   }

@@ -81,11 +81,7 @@ int64_t Plan::ConstantBytes(Operator prototype) {
   PlaceInOrder(prototype).IgnoreError();  // Create() refuses it.
   int64_t bytes = 0;
   for (const Field& field : FieldsOf(prototype).GivenTensors()) {
-    const Tensor& tensor = field.tensor();
-    if (field.role != Role::kConstant) continue;
-    bytes += field.name == "logical_to_physical_map"
-                 ? DenseBytes(Tensor::Matrix(DType::kInt32, tensor.rows(), PlannedWidth(prototype)))
-                 : DenseBytes(tensor);
+    if (field.role == Role::kConstant) bytes += DenseBytes(AsPlanned(prototype, field));
   }
   return bytes;
 }
@@ -221,13 +217,15 @@ absl::Status Plan::Update(Operator changes, Stream stream, const Streams& stream
     if (field.role != Role::kConstant || !kept.given()) {
       return Invalid("an update must have only constants that the plan has, got %s", field.name);
     }
-    const bool is_fitted = field.name.starts_with("logical_") && fresh.rows() == kept.rows();
-    if (!is_fitted && fresh.ToString() != kept.ToString()) {
+    // The operator's own rules tell whether a row will do for a vector.
+    const bool is_alike = fresh.dtype == kept.dtype && fresh.size() == kept.size() &&
+                          (fresh.rank != kept.rank || fresh.rows() == kept.rows());
+    if (!is_alike && !IsPlacementFor(field, kept)) {
       return Invalid("%s must keep the plan's dtype and shape (%s), got %s", field.name,
                      kept.ToString(), fresh.ToString());
     }
     RETURN_IF_ERROR(CheckTensor(field));
-    if (fresh.columns() > kMaxExperts && is_fitted) {
+    if (fresh.columns() > kMaxExperts && IsPlacementFor(field, kept)) {
       return Invalid("%s must have at most %d columns, got %d", field.name, kMaxExperts,
                      fresh.columns());
     }

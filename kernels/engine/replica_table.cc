@@ -63,6 +63,15 @@ int64_t PlannedWidth(Operator& op) {
                   std::clamp<int64_t>(replicas->slots, 0, kMaxExperts) - replicas->map.rows() + 1);
 }
 
+Tensor AsPlanned(Operator& op, const Field& constant) {
+  if (constant.name != "logical_to_physical_map") return constant.tensor();
+  return Tensor::Matrix(DType::kInt32, constant.tensor().rows(), PlannedWidth(op));
+}
+
+bool IsPlacementFor(const Field& field, const Tensor& kept) {
+  return field.name.starts_with("logical_") && field.tensor().rows() == kept.rows();
+}
+
 absl::Status FitReplicas(Operator& op, int64_t width) {
   if (width == 0) return absl::OkStatus();
   const Replicas fitted = *ReplicasOf(op);

@@ -34,8 +34,7 @@ bool CheckGate(const Gate& op, Checker& check) {
   check.That(states.rows() * weight.rows() <= kMaxOutputElements,
              "tokens times experts must be at most %d for a gate, got %d times %d",
              kMaxOutputElements, states.rows(), weight.rows());
-  return check.OptionalVector("gate_bias", op.gate_bias, kFloatTypes, weight.rows(),
-                              "one an expert");
+  return check.OptionalByExpert("gate_bias", op.gate_bias, kFloatTypes, weight.rows());
 }
 
 void Validate(const Gate& op, Checker& check) {

@@ -6,7 +6,7 @@
 #include <array>
 #include <cstdint>
 
-#include "kernels/element.h"
+#include "kernels/partition.h"
 
 namespace moeroute::kernels {
 
@@ -14,8 +14,8 @@ namespace moeroute::kernels {
 enum class Bucketing : int32_t {
   kExpert,        // Its expert's, after `map` unless `map_after`.
   kEveryId,       // The same, with a first bucket for negative ids and a last for ids too large.
-  kRoutedExpert,  // Its expert's, leaving out the shared slot that ends each `width` ids.
-  kOncePerRow,    // id / `width`; of a row's routes to one bucket, only the first counts.
+  kRoutedExpert,  // Its expert's, leaving out the shared slot that ends each rank's ids.
+  kOncePerRow,    // Its rank's or node's; of a row's routes to one bucket, only the first counts.
 };
 
 struct GroupArgs {
@@ -31,7 +31,8 @@ struct GroupArgs {
   Bucketing bucketing = Bucketing::kExpert;
   const int32_t* map = nullptr;
   bool map_after = false;  // Maps only the blocks' labels.
-  Divisor width;
+  Partition ranks;
+  int32_t log2_ranks_per_bucket = 0;
   Divisor block_size;  // Each bucket is padded to a multiple of it.
 
   // Alignment's outputs, if `total` is set.
@@ -44,7 +45,7 @@ struct GroupArgs {
   int32_t* counts = nullptr;      // Optional: routes a bucket, without kEveryId's two extra.
   uint8_t* membership = nullptr;  // Optional: [rows, buckets].
 
-  // The dispatch plan's outputs, with kEveryId. A rank has `width` experts.
+  // The dispatch plan's outputs, with kEveryId.
   const float* weights = nullptr;
   int32_t* sorted_tokens = nullptr;
   float* sorted_weights = nullptr;
@@ -86,9 +87,9 @@ MOEROUTE_SHARED int32_t BucketOf(const GroupArgs& args, const int32_t* map, cons
   }
   if (args.bucketing == Bucketing::kEveryId) return id + 1;
   if (!valid) return -1;
-  const int32_t part = args.width.Floor(id);
-  const int32_t low = part * args.width.value();
-  const int32_t high = low + args.width.value() - 1;
+  const int32_t part = args.ranks.PartOf(id) >> args.log2_ranks_per_bucket;
+  const int32_t low = args.ranks.FirstOf(part << args.log2_ranks_per_bucket);
+  const int32_t high = args.ranks.FirstOf((part + 1) << args.log2_ranks_per_bucket) - 1;
   if (args.bucketing == Bucketing::kRoutedExpert) return id == high ? -1 : id - part;
   const int32_t row_start = args.columns.Floor(route) * args.columns.value();
   for (int32_t earlier = route - 1; earlier >= row_start; --earlier) {
@@ -117,11 +118,10 @@ MOEROUTE_SHARED void WriteTotals(const GroupArgs& args, const int32_t* starts, i
                                  int32_t step) {
   if (args.total != nullptr && first == 0) *args.total = starts[args.buckets];
   if (args.rank_starts == nullptr) return;
-  const int32_t width = args.width.value();
-  for (int32_t rank = first; rank * width < args.experts; rank += step) {
-    const int32_t start = starts[1 + rank * width];
+  for (int32_t rank = first; args.ranks.FirstOf(rank) < args.experts; rank += step) {
+    const int32_t start = starts[1 + args.ranks.FirstOf(rank)];
     args.rank_starts[rank] = start;
-    args.rank_counts[rank] = starts[1 + (rank + 1) * width] - start;
+    args.rank_counts[rank] = starts[1 + args.ranks.FirstOf(rank + 1)] - start;
   }
 }
 

@@ -5,11 +5,12 @@
 #include <cstdint>
 
 #include "kernels/declare_operator.h"
+#include "kernels/options.h"
 #include "kernels/tensor.h"
 
 namespace moeroute {
 
-// Logical to physical experts (EPLB). Token t takes replica
+// Logical to physical experts (EPLB). By default token t takes replica
 // ((t * 2654435769) mod 2^32) mod max(count, 1) of each of its experts.
 struct MapExperts {
   Tensor topk_ids;                 // Integer [tokens, topk].
@@ -18,6 +19,8 @@ struct MapExperts {
   Tensor is_padding;               // Optional: bool or uint8 [tokens].
   Tensor live_rows;                // Optional: int32 [1].
   int64_t num_physical_experts = 0;
+  ReplicaChoice replica_choice = ReplicaChoice::kHash;
+  int64_t ep_size = 0;  // With kLeastLoaded.
 
   struct Outputs {
     Tensor ids;   // Like topk_ids.

@@ -13,7 +13,7 @@ bool CheckShared(const AppendSharedExperts& op, Checker& check) {
   if (op.shared_per_rank) {
     check.That(op.num_shared_experts == 1,
                "num_shared_experts must be 1 with shared_per_rank, got %d", op.num_shared_experts);
-    if (check.Divides("ep_size", op.ep_size, op.num_experts)) {
+    if (check.Ranks(op.ep_size, op.num_experts)) {
       check.Range("ep_rank", op.ep_rank, 0, op.ep_size - 1, "ep_size - 1");
     }
   }
@@ -29,9 +29,8 @@ void LowerShared(const AppendSharedExperts& op, SelectArgs& args) {
   args.shared_per_rank = op.shared_per_rank;
   args.first_shared_id = Narrow(op.num_experts);
   if (!op.shared_per_rank) return;
-  const int64_t routed = op.num_experts / op.ep_size;
-  args.routed_per_rank = Divisor(routed);
-  args.first_shared_id = Narrow(op.ep_rank * (routed + 1) + routed);
+  args.ranks = Partition(op.num_experts, op.ep_size);
+  args.first_shared_id = args.ranks.FirstOf(Narrow(op.ep_rank) + 1) + Narrow(op.ep_rank);
 }
 
 void ListFields(AppendSharedExperts& op, FieldList& fields) {

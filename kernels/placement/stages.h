@@ -9,7 +9,8 @@
 namespace moeroute::kernels {
 
 bool CheckReplicas(const MapExperts& op, Checker& check);
-void LowerReplicas(const MapExperts& op, SelectArgs& args);
+// Once the rest of the selection is lowered.
+void LowerReplicas(const MapExperts& op, Pipeline& pipeline);
 
 // For a valid num_experts.
 bool CheckShared(const AppendSharedExperts& op, Checker& check);

@@ -13,6 +13,8 @@ void ListFields(Route& op, FieldList& fields) {
   fields.RowMask("is_padding", op.is_padding);
   fields.Input("live_rows", op.live_rows);
   fields.Input("input_ids", op.input_ids);
+  fields.Input("replay_ids", op.replay_ids);
+  fields.Constant("expert_scale", op.expert_scale);
   fields.Constant("tid2eid", op.tid2eid);
   fields.Constant("logical_to_physical_map", op.logical_to_physical_map);
   fields.Constant("logical_replica_count", op.logical_replica_count);
@@ -28,12 +30,18 @@ void ListFields(Route& op, FieldList& fields) {
   fields.Parameter("config.routed_scaling_factor", op.config.routed_scaling_factor);
   fields.Parameter("config.select_on_logits", op.config.select_on_logits);
   fields.Parameter("config.hash_routing", op.config.hash_routing);
+  fields.Parameter("config.renormalize_epsilon", op.config.renormalize_epsilon);
+  fields.Parameter("config.renormalize_floor", op.config.renormalize_floor);
+  fields.Parameter("config.rule", op.config.rule);
+  fields.Parameter("config.jitter", op.config.jitter);
+  fields.Parameter("config.num_shared_logits", op.config.num_shared_logits);
   fields.Parameter("ids_dtype", op.ids_dtype);
   fields.Parameter("ep_size", op.ep_size);
   fields.Parameter("ep_rank", op.ep_rank);
   fields.Parameter("balanced", op.balanced);
   fields.Parameter("topn_per_rank", op.topn_per_rank);
   fields.Parameter("num_physical_experts", op.num_physical_experts);
+  fields.Parameter("replica_choice", op.replica_choice);
   fields.Parameter("record_load", op.record_load);
   fields.Parameter("num_shared_experts", op.num_shared_experts);
   fields.Parameter("shared_weight", op.shared_weight);

@@ -19,19 +19,27 @@ int64_t TokensOf(const Route& op) {
   return (op.logits.given() ? op.logits : op.hidden_states).rows();
 }
 
-// What the engine supplies after a gate.
+// What the engine supplies after a gate. For a valid config.
 Tensor LogitsShape(const Route& op) {
-  return Tensor::Matrix(DType::kFloat32, TokensOf(op), op.config.num_experts);
+  return Tensor::Matrix(DType::kFloat32, TokensOf(op),
+                        op.config.num_experts + op.config.num_shared_logits);
+}
+
+int64_t RoutedIds(const Route& op) {
+  return op.logical_to_physical_map.given() ? op.num_physical_experts : op.config.num_experts;
+}
+
+int64_t SharedColumns(const Route& op) {
+  return op.config.num_shared_logits > 0 ? op.config.num_shared_logits : op.num_shared_experts;
 }
 
 // `computed` is LogitsShape().
 Selection SelectionOf(const Route& op, const Tensor& computed) {
-  return {op.logits.given() ? op.logits : computed, op.bias, op.config,
-          /*grouped=*/op.config.num_expert_group > 1};
+  return {op.logits.given() ? op.logits : computed, op.bias, op.config, IsGrouped(op.config)};
 }
 
 Balanced BalancedOf(const Route& op) {
-  return {.num_experts = op.config.num_experts,
+  return {.num_experts = RoutedIds(op),
           .topk = op.config.topk,
           .ep_size = op.ep_size,
           .ep_rank = op.ep_rank,
@@ -41,13 +49,14 @@ Balanced BalancedOf(const Route& op) {
 MapExperts MapOf(const Route& op) {
   return {.logical_to_physical_map = op.logical_to_physical_map,
           .logical_replica_count = op.logical_replica_count,
-          .num_physical_experts = op.num_physical_experts};
+          .num_physical_experts = op.num_physical_experts,
+          .replica_choice = op.replica_choice,
+          .ep_size = op.ep_size};
 }
 
 AppendSharedExperts SharedOf(const Route& op) {
-  const bool mapped = op.logical_to_physical_map.given();
-  return {.num_experts = mapped ? op.num_physical_experts : op.config.num_experts,
-          .num_shared_experts = op.num_shared_experts,
+  return {.num_experts = RoutedIds(op),
+          .num_shared_experts = SharedColumns(op),
           .shared_weight = op.shared_weight,
           .shared_per_rank = op.shared_per_rank,
           .ep_size = op.ep_size,
@@ -56,7 +65,7 @@ AppendSharedExperts SharedOf(const Route& op) {
 
 // The groupings get the selection's ids from the engine, so here those are only a shape.
 Tensor IdsShape(const Route& op) {
-  return Tensor::Matrix(DType::kInt32, TokensOf(op), op.config.topk + op.num_shared_experts);
+  return Tensor::Matrix(DType::kInt32, TokensOf(op), op.config.topk + SharedColumns(op));
 }
 
 DispatchLayout LayoutOf(const Route& op, int64_t experts) {
@@ -88,18 +97,28 @@ AlignBlockSize AlignOf(const Route& op, int64_t experts) {
 }
 
 bool CheckLogitsOrGate(const Route& op, Checker& check) {
-  const int64_t experts = op.config.num_experts;
+  const int64_t width = LogitsShape(op).columns();
+  const std::string_view shared = op.config.num_shared_logits > 0 ? " + num_shared_logits" : "";
   if (op.gate_weight.given()) {
     return check.Absent("logits", op.logits, "with gate_weight, which takes hidden_states") &&
            CheckGate(GateOf(op), check) &&
-           check.That(op.gate_weight.rows() == experts,
-                      "gate_weight must have config.num_experts (%d) rows, got %d", experts,
+           check.That(op.gate_weight.rows() == width,
+                      "gate_weight must have config.num_experts%s (%d) rows, got %d", shared, width,
                       op.gate_weight.rows());
   }
   return check.Logits("logits", op.logits) &&
-         check.That(op.logits.columns() == experts,
-                    "logits must have config.num_experts (%d) columns, got %d", experts,
+         check.That(op.logits.columns() == width,
+                    "logits must have config.num_experts%s (%d) columns, got %d", shared, width,
                     op.logits.columns());
+}
+
+bool CheckReplay(const Route& op, Checker& check) {
+  const Tensor& ids = op.replay_ids;
+  if (op.balanced) return check.Absent("replay_ids", ids, "with balanced");
+  return !ids.given() || (check.Matrix("replay_ids", ids, kIdTypes, "[tokens, topk]") &&
+                          check.That(ids.rows() == TokensOf(op) && ids.columns() == op.config.topk,
+                                     "replay_ids must have shape [%d, %d] (tokens, topk), got %s",
+                                     TokensOf(op), op.config.topk, ids.ToString()));
 }
 
 bool CheckSelection(const Route& op, Checker& check) {
@@ -108,14 +127,16 @@ bool CheckSelection(const Route& op, Checker& check) {
     check.Absent("hidden_states", op.hidden_states, "without gate_weight");
     check.Absent("gate_bias", op.gate_bias, "without gate_weight");
   }
+  if (!CheckRouterConfig(op.config, IsGrouped(op.config), "config.", check)) return false;
   const Tensor computed = LogitsShape(op);
   const Selection selection = SelectionOf(op, computed);
-  if (!CheckRouterConfig(op.config, selection.grouped, "config.", check) ||
-      !CheckLogitsOrGate(op, check) || !CheckBias(selection, kFloatTypes, check) ||
+  if (!CheckLogitsOrGate(op, check) || !CheckBias(selection, kFloatTypes, check) ||
+      !check.OptionalByExpert("expert_scale", op.expert_scale, kFloatTypes, computed.columns()) ||
+      !CheckReplay(op, check) ||
       !check.RowMasks(op.is_padding, op.live_rows, TokensOf(op))) {
     return false;
   }
-  if (op.balanced) return CheckCycle(BalancedOf(op), check);
+  if (op.balanced) return true;
   check.That(op.topn_per_rank == 0, "topn_per_rank must be 0 without balanced, got %d",
              op.topn_per_rank);
   if (op.config.hash_routing) return CheckHashTable(selection, op.input_ids, op.tid2eid, check);
@@ -130,7 +151,10 @@ bool CheckMapping(const Route& op, Checker& check) {
                         "without logical_to_physical_map") &&
            check.That(op.num_physical_experts == 0,
                       "num_physical_experts must be 0 without logical_to_physical_map, got %d",
-                      op.num_physical_experts);
+                      op.num_physical_experts) &&
+           check.That(op.replica_choice == ReplicaChoice::kHash,
+                      "replica_choice must be hash without logical_to_physical_map, got %s",
+                      NameOf(op.replica_choice));
   }
   return CheckReplicas(MapOf(op), check) &&
          check.That(map.rows() == op.config.num_experts,
@@ -140,10 +164,18 @@ bool CheckMapping(const Route& op, Checker& check) {
 
 }  // namespace
 
+int64_t CountedIds(const Route& op) { return RoutedIds(op) + (op.shared_per_rank ? op.ep_size : 0); }
+
 void Validate(const Route& op, Checker& check) {
   check.Range("layer", op.layer, Route::kUncounted, kMaxLayers - 1);
   const AppendSharedExperts shared = SharedOf(op);
-  if (!CheckSelection(op, check) || !CheckMapping(op, check) || !CheckShared(shared, check)) return;
+  check.That(op.num_shared_experts == 0 || op.config.num_shared_logits <= 0,
+             "num_shared_experts must be 0 with config.num_shared_logits, got %d",
+             op.num_shared_experts);
+  if (!CheckSelection(op, check) || !CheckMapping(op, check) ||
+      (op.balanced && !CheckCycle(BalancedOf(op), check)) || !CheckShared(shared, check)) {
+    return;
+  }
   DeclareRoutes(TokensOf(op), IdsShape(op).columns(), op.ids_dtype, check);
   if (op.record_load) check.Output("out.load", Tensor::Vector(DType::kInt32, shared.num_experts));
   const int64_t experts = ExpertsWithShared(shared);
@@ -163,10 +195,18 @@ void Lower(const Route& op, Pipeline& pipeline) {
   SelectArgs& select = AddSelect(pipeline, op.out.weights, op.out.ids, op.is_padding, op.live_rows);
   LowerSelection(SelectionOf(op, LogitsShape(op)), select);
   if (op.config.hash_routing) LowerHashTable(op.input_ids, op.tid2eid, select);
-  if (op.balanced) LowerCycle(BalancedOf(op), select);
-  if (op.logical_to_physical_map.given()) LowerReplicas(MapOf(op), select);
+  select.expert_scale = FloatsOf(op.expert_scale);
+  if (op.replay_ids.given()) {
+    select.source = Source::kReplayed;
+    select.table = IntegersOf(op.replay_ids);
+  }
   const AppendSharedExperts shared = SharedOf(op);
   LowerShared(shared, select);
+  if (op.balanced) {
+    LowerCycle(BalancedOf(op), select);
+  } else if (op.logical_to_physical_map.given()) {
+    LowerReplicas(MapOf(op), pipeline);
+  }
 
   const int64_t experts = ExpertsWithShared(shared);
   if (op.record_load) {
@@ -175,7 +215,7 @@ void Lower(const Route& op, Pipeline& pipeline) {
     if (op.shared_per_rank) {
       load.experts = Narrow(experts);
       load.bucketing = Bucketing::kRoutedExpert;
-      load.width = Divisor(experts / op.ep_size);
+      load.ranks = Partition(experts, op.ep_size);
     }
   }
   if (op.dispatch_layout) Lower(LayoutOf(op, experts), pipeline);

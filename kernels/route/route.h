@@ -13,7 +13,7 @@ namespace moeroute {
 // gives, and sees the expert count that the stages before it leave.
 struct Route {
   RouterConfig config;
-  Tensor logits;      // float [tokens, config.num_experts], unless there is a gate.
+  Tensor logits;      // float [tokens, config.num_experts and any shared], unless there is a gate.
   Tensor bias;        // Optional: float [config.num_experts].
   Tensor is_padding;  // Optional: bool or uint8 [tokens].
   Tensor live_rows;   // Optional: int32 [1].
@@ -27,7 +27,7 @@ struct Route {
   int64_t ep_size = 0;
   int64_t ep_rank = 0;
 
-  // Balanced, in place of the selection.
+  // Balanced, in place of the selection. With a map it is over the physical experts.
   bool balanced = false;
   int64_t topn_per_rank = 0;
 
@@ -60,6 +60,12 @@ struct Route {
   Tensor gate_weight;
   Tensor gate_bias;
 
+  ReplicaChoice replica_choice = ReplicaChoice::kHash;  // Of MapExperts.
+  // Optional: float, one a logit. Each weight is multiplied by its expert's, after all else.
+  Tensor expert_scale;
+  // Optional: integer [tokens, config.topk]. These logical experts are weighed in place of the best.
+  Tensor replay_ids;
+
   // Those of a stage that did not run are not given.
   struct Outputs {
     Tensor weights;
@@ -82,5 +88,11 @@ struct Route {
 };
 
 MOEROUTE_DECLARE_OPERATOR(Route)
+
+namespace kernels {
+// For a valid route: the ids below this are those whose load is counted. Shared experts come after
+// the others, and so are left out, unless each rank has its own.
+int64_t CountedIds(const Route& op);
+}  // namespace kernels
 
 }  // namespace moeroute

@@ -25,15 +25,24 @@ cc_library(
     hdrs = ["select_cpu.h"],
     textual_hdrs = ["top_keys-inl.h"],
     deps = [
-        ":select",
         ":vector_math",
+        ":weighing",
     ],
+)
+
+cc_library(
+    name = "weighing",
+    hdrs = ["weighing.h"],
+    deps = [":select"],
 )
 
 cc_library(
     name = "warp_select",
     hdrs = ["tuning.h"],
-    textual_hdrs = glob(["*.cuh"]),
+    textual_hdrs = glob(
+        ["*.cuh"],
+        exclude = ["unusual_row.cuh"],
+    ),
     deps = [
         ":select",
         "//kernels/cuda:launch",
@@ -45,4 +54,17 @@ cuda_library(
     srcs = ["select_cuda.cu"],
     hdrs = ["select_cuda.h"],
     deps = [":warp_select"],
+)
+
+cuda_library(
+    name = "unusual_cuda",
+    srcs = ["unusual_cuda.cu"],
+    hdrs = [
+        "unusual_cuda.h",
+        "unusual_row.cuh",
+    ],
+    deps = [
+        ":warp_select",
+        ":weighing",
+    ],
 )

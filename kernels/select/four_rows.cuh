@@ -50,9 +50,12 @@ class FourRows {
     picks_.SortStored(best);
     if (args_.grouped) {
       const float score = keys_.GroupScore(Value(best[0]), Value(best[1]));
-      const bool by_keys = RankGroup(score) < args_.groups_kept;
-      const uint32_t hopeless = __ballot_sync(kAllLanes, !kept && by_keys && score == -INFINITY);
-      ranked &= (hopeless >> (Lane() - slot) & ((1U << kLanes) - 1)) == 0;
+      bool by_keys = RankGroup(score) < args_.groups_kept;
+      const uint32_t masked = __ballot_sync(kAllLanes, !kept && by_keys && score == -INFINITY);
+      if (MOEROUTE_RARELY(masked != 0)) {
+        const bool enough = CountUnmasked(best) >= args_.topk;
+        if ((masked >> (Lane() - slot) & ((1U << kLanes) - 1)) != 0) by_keys = true, ranked &= enough;
+      }
       kept = kept.value_or(by_keys);
     }
     picks_.Pick(best, kept.value_or(true));
@@ -64,7 +67,7 @@ class FourRows {
       score[0] = args_.logits[out.row() * args_.logits_stride + min(id, args_.experts - 1)];
       warp::ScoreEach<false>(args_, score);
     }
-    const float sum = args_.renormalize ? picks_.SumScores(EmptySum(args_), score[0]) : 0.0F;
+    const float sum = args_.renormalize ? picks_.SumScores(args_.empty_sum, score[0]) : 0.0F;
     float weight = FinalWeight(args_, score[0], sum);
     if (MOEROUTE_RARELY(!ranked || !out.live())) {
       id = slot;
@@ -79,6 +82,16 @@ class FourRows {
   // kExcluded gives NaN, and so -inf.
   static __device__ __forceinline__ float Value(int32_t key) {
     return fmaxf(__int_as_float(RowKeys<kPerLane>::Ordered(key)), -INFINITY);
+  }
+
+  // How many of the best keys of the row's lanes are above -inf.
+  static __device__ __forceinline__ int CountUnmasked(const int32_t (&best)[kLanes]) {
+    int count = 0;
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) count += Value(best[i]) != -INFINITY;
+#pragma unroll
+    for (int gap = 1; gap < kLanes; gap *= 2) count += __shfl_xor_sync(kAllLanes, count, gap);
+    return count;
   }
 
   // How many of the row's groups come before this lane's.

@@ -26,7 +26,7 @@ class GeneralRow {
 
     if (args_.source == Source::kHashed) {
       ForSlots([&](int slot) {
-        picks_[slot] = out.masked() ? -1 : HashedExpert(args_, out.row(), slot);
+        picks_[slot] = out.masked() ? -1 : ListedExpert(args_, out.row(), slot);
       });
     } else if (!Rank()) {
       ForSlots([&](int slot) { out.Routed(slot, slot, UniformWeight(args_)); });
@@ -40,7 +40,7 @@ class GeneralRow {
       raw[slot] = picks_[slot] < 0 ? 0.0F : score[0];
     });
     __syncwarp();
-    float sum = EmptySum(args_);
+    float sum = args_.empty_sum;
     for (int slot = 0; slot < args_.topk; ++slot) sum += raw[slot];
     ForSlots([&](int slot) {
       const int32_t id = picks_[slot];
@@ -48,7 +48,7 @@ class GeneralRow {
     });
   }
 
- private:
+ protected:
   static constexpr int kRun = 8;  // Consecutive experts that a lane scores at a time.
 
   struct Candidate {
@@ -146,7 +146,19 @@ class GeneralRow {
     });
   }
 
-  // Excludes what grouped_topk does not let be chosen. False if a kept group scores -inf.
+  // Whether every logit is finite, and enough keys are above -inf.
+  __device__ __forceinline__ bool IsOnlyMasked() const {
+    bool finite = true;
+    int unmasked = 0;
+#pragma unroll 1
+    for (int expert = Lane(); expert < args_.experts; expert += kWarpSize) {
+      finite &= IsFinite(args_.logits[first_logit_ + expert]);
+      unmasked += keys_[Skewed(expert)] != kKeyOfMinusInfinity;
+    }
+    return __all_sync(kAllLanes, finite) && __reduce_add_sync(kAllLanes, unmasked) >= args_.topk;
+  }
+
+  // Excludes what grouped_topk does not let be chosen. False if the row takes its fallback.
   __device__ __forceinline__ bool KeepBestGroups() {
     const int size = args_.experts / args_.groups;
     int32_t group_key = kExcluded;  // Lane g holds group g's.
@@ -170,7 +182,8 @@ class GeneralRow {
       rank += key > group_key || (key == group_key && other < Lane());
     }
     const uint32_t kept = __ballot_sync(kAllLanes, rank < args_.groups_kept);
-    if ((__ballot_sync(kAllLanes, group_key == kKeyOfMinusInfinity) & kept) != 0) return false;
+    if ((__ballot_sync(kAllLanes, group_key == kKeyOfMinusInfinity) & kept) != 0)
+      return IsOnlyMasked();
     __syncwarp();
     ForRuns([&](int first, const float (&logits)[kRun]) {
 #pragma unroll

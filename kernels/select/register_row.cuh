@@ -30,7 +30,7 @@ class RegisterRow {
       if (MOEROUTE_MOSTLY(Rank())) {
         const auto picked = picks_.Find(min(Lane(), args_.topk - 1));
         id = keys_.FirstExpertOf(picked.lane) + picked.index;
-        if (args_.renormalize) sum = picks_.SumScores(EmptySum(args_), picked.score);
+        if (args_.renormalize) sum = picks_.SumScores(args_.empty_sum, picked.score);
         weight = FinalWeight(args_, picked.score, sum);
       } else {
         weight = UniformWeight(args_);

@@ -74,6 +74,12 @@ class RowKeys {
     } else {
       ForEach([&](int i) { not_finite |= IsFinite(scores[i]) ? 0 : 1U << i; });
       Score<false>(scores);
+      if (args_.masks_non_finite) {
+        if (args_.renormalize && __all_sync(kAllLanes, __popc(not_finite) == kPerLane)) return false;
+        ForEach([&](int i) {
+          if ((not_finite >> i & 1) != 0) scores[i] = 0, bias[i] = -INFINITY;
+        });
+      }
     }
     Values ranked;
     // A computed score is never -0, and so neither is its key.
@@ -92,7 +98,15 @@ class RowKeys {
     if (args_.grouped && !leaves_groups) {
       const float group_score = ScoreGroup(ranked);
       kept = RankGroup(group_score) < args_.groups_kept;
-      if (MOEROUTE_RARELY(__any_sync(kAllLanes, kept && group_score == -INFINITY))) return false;
+      if (MOEROUTE_RARELY(__any_sync(kAllLanes, kept && group_score == -INFINITY))) {
+        int unmasked = 0;
+        ForEach([&](int i) { unmasked += ranked[i] != -INFINITY; });
+        if (__any_sync(kAllLanes, not_finite != 0) ||
+            __reduce_add_sync(kAllLanes, unmasked) < args_.topk) {
+          return false;
+        }
+        kept = true;
+      }
     }
     Keys keys;
     ForEach([&](int i) { keys[i] = Ordered(__float_as_int(ranked[i])); });

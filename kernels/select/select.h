@@ -4,8 +4,8 @@
 
 #include <cstdint>
 
-#include "kernels/element.h"
 #include "kernels/options.h"
+#include "kernels/partition.h"
 
 namespace moeroute::kernels {
 
@@ -13,6 +13,7 @@ namespace moeroute::kernels {
 enum class Source : int32_t {
   kRanked,    // The best keys.
   kHashed,    // A table row, by token id.
+  kReplayed,  // The caller's.
   kBalanced,  // A fixed cycle.
   kGiven,     // An earlier selection.
 };
@@ -41,15 +42,22 @@ struct SelectArgs {
   bool top2_sum = false;
   bool on_logits = false;
   bool renormalize = false;
+  float empty_sum = 0;  // What the sum of a row's raw weights starts from.
+  float least_sum = -__builtin_huge_valf();
+
+  // As vLLM's kernels do. The second is for a flat ranking of at most 1,024 experts: a logit that
+  // is not finite has key -inf and score 0, and a row of only those is renormalised to equal weights.
+  bool zeroes_padding = false;
+  bool masks_non_finite = false;
 
   float* weights = nullptr;  // Optional.
   Integers ids;
   int32_t* token_expert_indices = nullptr;
   int32_t columns = 0;  // topk, and then the shared experts.
 
-  // Shared experts. If each rank has its own, they take a slot after every `routed_per_rank` ids.
+  // Shared experts. If each rank has its own, it takes a slot after that rank's ids.
   bool shared_per_rank = false;
-  Divisor routed_per_rank;
+  Partition ranks;
   int32_t first_shared_id = 0;
   float shared_weight = 1;
 
@@ -59,7 +67,7 @@ struct SelectArgs {
   int32_t max_replicas = 0;
   int32_t physical_experts = 0;
 
-  // kHashed: row token_ids[t] of `table`. kGiven: row t of `table` and of `given_weights`.
+  // kHashed: row token_ids[t] of `table`. kReplayed: row t. kGiven: that, and of `given_weights`.
   Integers table;
   Integers token_ids;
   int32_t table_rows = 0;
@@ -69,9 +77,26 @@ struct SelectArgs {
   // which the engine supplies.
   const int32_t* shuffle = nullptr;
   int32_t pool_per_rank = 0;
-  int32_t experts_per_rank = 0;
+  int32_t rank_count = 0;
   int32_t source_rank = 0;
+
+  // The unusual rules.
+  Floats expert_scale;
+  int32_t runs = 1;  // Equal runs of experts, each of which gives as many picks.
+  int32_t shared_logits = 0;
+  bool sparse_mixer = false;
+  float mixer_band = 0;
 };
+
+MOEROUTE_SHARED bool ReadsLogits(const SelectArgs& args) { return args.source < Source::kBalanced; }
+
+// Then a GPU has a kernel of its own for it, which is never fused with a grouping.
+inline bool IsUnusual(const SelectArgs& args) {
+  return ReadsLogits(args) &&
+         (args.source == Source::kReplayed || (args.on_logits && args.bias.data != nullptr) ||
+          args.expert_scale.data != nullptr || args.runs > 1 || args.shared_logits > 0 ||
+          args.sparse_mixer);
+}
 
 // Keys are floats mapped to integers of the same order, with -0 as +0 and NaN as -inf.
 inline constexpr int32_t kKeyOfMinusInfinity = -0x7F800000;
@@ -103,34 +128,35 @@ MOEROUTE_SHARED float SoftmaxSum(uint32_t coarse, uint32_t fine, uint32_t terms)
          static_cast<float>(static_cast<int32_t>(fine)) * 0x1p-38F;
 }
 
-// What the sum of a row's raw weights starts from.
-MOEROUTE_SHARED float EmptySum(const SelectArgs& args) { return args.grouped ? 1e-20F : 0.0F; }
+// Back ends make different NaNs.
+MOEROUTE_SHARED float WithPlainNan(float x) { return x == x ? x : BitsAs<float>(0x7FC00000); }
 
 // Renormalises and scales one raw weight.
 MOEROUTE_SHARED float FinalWeight(const SelectArgs& args, float raw, float sum) {
-  const bool divides = args.renormalize && (args.grouped || sum > 0);
+  sum = sum < args.least_sum ? args.least_sum : sum;
+  const bool divides = args.renormalize && (args.grouped || sum != 0);
   if (!divides) return raw * args.scale;
   const float factor = args.scale / sum;
   if (MOEROUTE_MOSTLY(IsFinite(factor))) return raw * factor;
-  const float weight = raw / sum * args.scale;
-  return weight == weight ? weight : BitsAs<float>(0x7FC00000);  // Back ends make different NaNs.
+  return WithPlainNan(raw / sum * args.scale);
 }
 
 MOEROUTE_SHARED float UniformWeight(const SelectArgs& args) {
   return 1.0F / static_cast<float>(args.topk);
 }
 
-MOEROUTE_SHARED int32_t HashedExpert(const SelectArgs& args, int32_t row, int32_t slot) {
-  const int64_t token = args.token_ids.Below(args.table_rows, row);
-  return token < 0 ? -1 : args.table.Below(args.experts, token * args.topk + slot);
+// For kHashed and kReplayed.
+MOEROUTE_SHARED int32_t ListedExpert(const SelectArgs& args, int32_t row, int32_t slot) {
+  const int64_t listed =
+      args.source == Source::kHashed ? args.token_ids.Below(args.table_rows, row) : row;
+  return listed < 0 ? -1 : args.table.Below(args.experts, listed * args.topk + slot);
 }
 
 MOEROUTE_SHARED int32_t BalancedExpert(const SelectArgs& args, int32_t route) {
   const int32_t pool = args.pool_per_rank;
-  const int32_t local = args.experts_per_rank;
-  const int32_t pooled = pool == 0 ? args.shuffle[route % args.experts]
-                                   : route / pool % (args.experts / local) * local + route % pool;
-  return (pooled + args.source_rank * local) % args.experts;
+  if (pool != 0)
+    return args.ranks.FirstOf((route / pool + args.source_rank) % args.rank_count) + route % pool;
+  return (args.shuffle[route % args.experts] + args.ranks.FirstOf(args.source_rank)) % args.experts;
 }
 
 // The id that later stages know a logical expert by, or -1.
@@ -142,7 +168,8 @@ MOEROUTE_SHARED int32_t PlacedExpert(const SelectArgs& args, int32_t row, int32_
     const uint32_t replica = count > 1 ? hash % static_cast<uint32_t>(count) : 0;
     id = args.replica_map.Below(args.physical_experts, id * args.max_replicas + replica);
   }
-  return args.shared_per_rank && id >= 0 ? id + args.routed_per_rank.Floor(id) : id;
+  if (MOEROUTE_RARELY(args.shared_per_rank) && id >= 0) id += args.ranks.PartOf(id);
+  return id;
 }
 
 // Writes one row's outputs, slot by slot.
@@ -162,15 +189,18 @@ class RowWriter {
   MOEROUTE_SHARED bool masked() const { return !live_ || padding_ != 0; }
 
   MOEROUTE_SHARED void Routed(int32_t slot, int32_t id, float weight) const {
-    Write(slot, masked() ? -1 : PlacedExpert(args_, number_, id), weight);
+    Write(slot, masked() ? -1 : PlacedExpert(args_, number_, id),
+          args_.zeroes_padding && masked() ? 0.0F : weight);
     if (args_.token_expert_indices != nullptr) {
       args_.token_expert_indices[row_ * args_.topk + slot] = slot * args_.rows + row_;
     }
   }
 
+  MOEROUTE_SHARED void Shared(int32_t slot, float weight) const {
+    Write(slot, masked() ? -1 : args_.first_shared_id + slot - args_.topk, weight);
+  }
   MOEROUTE_SHARED void Shared(int32_t slot) const {
-    Write(slot, masked() ? -1 : args_.first_shared_id + slot - args_.topk,
-          live_ ? args_.shared_weight : 0.0F);
+    Shared(slot, live_ ? args_.shared_weight : 0.0F);
   }
 
   // A routed slot that needs no logits: of a dead row, or from kBalanced or kGiven.
@@ -201,9 +231,5 @@ class RowWriter {
   bool live_;
   uint8_t padding_;
 };
-
-MOEROUTE_SHARED bool ReadsLogits(const SelectArgs& args) {
-  return args.source == Source::kRanked || args.source == Source::kHashed;
-}
 
 }  // namespace moeroute::kernels

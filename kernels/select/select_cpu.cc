@@ -5,6 +5,7 @@
 #include <bit>
 #include <cmath>
 
+#include "kernels/select/weighing.h"
 #include "kernels/size_limits.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -30,7 +31,8 @@ class RowSelector {
       : args_(args),
         experts_(args.experts),
         padded_(Padded(experts_)),
-        group_size_(experts_ / args.groups) {
+        group_size_(experts_ / args.groups),
+        unusual_(IsUnusual(args)) {
     if (args.bias.data == nullptr) {
       std::fill_n(bias_, padded_, 0.0F);
     } else {
@@ -40,24 +42,32 @@ class RowSelector {
   }
 
   void Write(const RowWriter& out, int32_t logits_row) {
-    const float largest = Widen(args_.logits, logits_row * args_.logits_stride, logits_);
-    largest < kTameLimit ? Score<true>() : Score<false>();
+    first_logit_ = logits_row * args_.logits_stride;
+    const float largest = Widen(args_.logits, first_logit_, logits_);
+    largest < kTameLimit ? ScoreAll<true>() : ScoreAll<false>();
     const int topk = args_.topk;
-    if (args_.source == Source::kHashed) {
+    if (args_.source != Source::kRanked) {
       for (int slot = 0; slot < topk; ++slot) {
-        picks_[slot] = out.masked() ? -1 : HashedExpert(args_, out.row(), slot);
+        picks_[slot] = out.masked() ? -1 : ListedExpert(args_, out.row(), slot);
       }
     } else if (!Rank(IsFinite(largest))) {
       for (int slot = 0; slot < topk; ++slot) out.Routed(slot, slot, UniformWeight(args_));
       return;
     }
-    float sum = EmptySum(args_);
+    if (unusual_) return Weighing(args_, *this, picks_).Write(out, 0, 1);
+    float sum = args_.empty_sum;
     for (int slot = 0; slot < topk; ++slot) sum += picks_[slot] < 0 ? 0.0F : scores_[picks_[slot]];
     for (int slot = 0; slot < topk; ++slot) {
       const int32_t id = picks_[slot];
       out.Routed(slot, id, id < 0 ? 0.0F : FinalWeight(args_, scores_[id], sum));
     }
   }
+
+  // For Weighing.
+  float Logit(int column) const { return args_.logits[first_logit_ + column]; }
+  float Score(int expert) const { return scores_[expert]; }
+  static float Exp(float x) { return hn::GetLane(HWY_NAMESPACE::Exp<false>(Splat(x))); }
+  static float Sigmoid(float x) { return hn::GetLane(HWY_NAMESPACE::Sigmoid<false>(Splat(x))); }
 
  private:
   template <class Element>
@@ -110,7 +120,7 @@ class RowSelector {
       std::fill_n(scores_, padded_, 0.0F);
       return;
     }
-    ScoreEach([shift](Float x) { return Exp<kTame>(Sub(x, Splat(shift))); });
+    ScoreEach([shift](Float x) { return HWY_NAMESPACE::Exp<kTame>(Sub(x, Splat(shift))); });
     std::fill(scores_ + experts_, scores_ + padded_, 0.0F);
     Int coarse = hn::Zero(kInts);
     Int fine = hn::Zero(kInts);
@@ -123,7 +133,7 @@ class RowSelector {
   }
 
   template <bool kTame>
-  void Score() {
+  void ScoreAll() {
     using enum ScoringFunc;
     const bool grouped = args_.grouped;
     switch (args_.scoring) {
@@ -184,12 +194,43 @@ class RowSelector {
     return PickTopKeys(keys, Padded(count), args_.topk, picks_);
   }
 
+  void PickInRuns() {
+    const int size = experts_ / args_.runs;
+    const int each = args_.topk / args_.runs;
+    for (int run = 0; run < args_.runs; ++run) {
+      std::copy_n(&keys_[ptrdiff_t{run} * size], size, kept_keys_);
+      std::fill(kept_keys_ + size, kept_keys_ + Padded(size), kExcluded);
+      PickTopKeys(kept_keys_, Padded(size), each, kept_ids_);
+      for (int i = 0; i < each; ++i) picks_[run * each + i] = run * size + kept_ids_[i];
+    }
+  }
+
+  // False if no logit is finite.
+  bool MaskNonFinite() {
+    int masked = 0;
+    for (int e = 0; e < experts_; ++e) {
+      if (IsFinite(logits_[e])) continue;
+      scores_[e] = 0;
+      keys_[e] = kKeyOfMinusInfinity;
+      ++masked;
+    }
+    return masked < experts_;
+  }
+
   // Fills picks_. False if the row takes grouped_topk's fallback.
   bool Rank(bool all_finite) {
     MakeKeys();
+    if (args_.runs > 1) {
+      PickInRuns();
+      return true;
+    }
+    if (!all_finite && args_.masks_non_finite && !MaskNonFinite() && args_.renormalize) return false;
     if (!args_.grouped) return PickFrom(keys_, experts_);
     uint32_t kept = BestGroups();
-    if (kept == 0) return false;
+    if (kept == 0) {
+      const auto masked = std::count(keys_, keys_ + experts_, kKeyOfMinusInfinity);
+      return all_finite && experts_ - masked >= args_.topk && PickFrom(keys_, experts_);
+    }
     for (int e = 0; !all_finite && e < experts_; ++e) {
       if (!IsFinite(logits_[e])) keys_[e] = kExcluded;
     }
@@ -214,6 +255,8 @@ class RowSelector {
   const int experts_;
   const int padded_;
   const int group_size_;
+  const bool unusual_;
+  int64_t first_logit_ = 0;
   alignas(64) float bias_[kRoom];
   alignas(64) float logits_[kRoom];
   alignas(64) float scores_[kRoom];
@@ -231,12 +274,14 @@ void SelectRows(const SelectArgs& shared_args, int32_t* id_copy, int32_t first, 
   const int32_t live_rows = LiveRows(args.live_rows, args.rows);
   for (int32_t row = first; row < end; ++row) {
     const RowWriter out(args, row, row < live_rows, id_copy);
+    int written = args.topk;
     if (out.live() && ReadsLogits(args)) {
       selector.Write(out, row - first);
+      written += args.shared_logits;
     } else {
       for (int slot = 0; slot < args.topk; ++slot) out.Unscored(slot);
     }
-    for (int slot = args.topk; slot < args.columns; ++slot) out.Shared(slot);
+    for (int slot = written; slot < args.columns; ++slot) out.Shared(slot);
   }
 }
 

@@ -80,6 +80,7 @@ MOEROUTE_SHARED void ForAssumptions(SelectTuning tuning, Args& args, Layout& lay
   const bool grouped = tuning.ranking == SelectTuning::kGrouped;
   fix(args.grouped, grouped);
   fix(args.on_logits, tuning.ranking == SelectTuning::kOnLogits);
+  fix(args.masks_non_finite, false);
   fix(args.only_if, nullptr);
   fix(args.row_numbers, nullptr);
   fix(args.rounding, DType::kFloat32);

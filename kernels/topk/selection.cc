@@ -7,8 +7,10 @@
 namespace moeroute::kernels {
 namespace {
 
+// A group of one scores its key.
 bool UsesTop2Sum(const Selection& selection) {
   const GroupScore score = selection.config.group_score;
+  if (selection.config.num_expert_group == selection.config.num_experts) return false;
   return score == GroupScore::kAuto ? selection.bias.given() : score == GroupScore::kTop2Sum;
 }
 
@@ -27,18 +29,54 @@ bool CheckGroups(const RouterConfig& config, Checker& check) {
                      {ScoringFunc::kNone, ScoringFunc::kSigmoid, ScoringFunc::kSoftmax}) &&
          check.That(!config.select_on_logits,
                     "select_on_logits must be false with groups, got true") &&
-         check.That(!config.hash_routing, "hash_routing must be false with groups, got true");
+         check.That(!config.hash_routing, "hash_routing must be false with groups, got true") &&
+         check.That(config.rule == Rule::kTopk,
+                    "rule must be topk or each_group with groups, got %s", NameOf(config.rule));
 }
 
 bool CheckFlat(const RouterConfig& config, Checker& check) {
-  return check.Range("num_expert_group", config.num_expert_group, 1, kMaxGroups) &&
-         check.Range("topk_group", config.topk_group, 1, 1, "num_expert_group") &&
+  const int64_t groups = config.num_expert_group;
+  return check.Range("num_expert_group", groups, 1, kMaxGroups) &&
+         check.Divides("num_expert_group", groups, config.num_experts) &&
+         check.Range("topk_group", config.topk_group, groups, groups, "num_expert_group") &&
+         check.That(config.topk % groups == 0,
+                    "topk must be a multiple of num_expert_group (%d) with each_group, got %d",
+                    groups, config.topk) &&
          check.Range("topk", config.topk, 1, config.num_experts, "the expert count") &&
          (config.hash_routing
               ? check.OneOf("scoring_func", config.scoring_func, {ScoringFunc::kSqrtSoftplus})
               : check.OneOf(
                     "scoring_func", config.scoring_func,
                     {ScoringFunc::kSigmoid, ScoringFunc::kSoftmax, ScoringFunc::kSqrtSoftplus}));
+}
+
+bool CheckSmall(std::string_view name, double value, Checker& check) {
+  return check.That(value >= 0 && value <= 1, "%s must be between 0 and 1, got %g", name, value);
+}
+
+bool CheckRule(const RouterConfig& config, Checker& check) {
+  using enum Rule;
+  check.OneOf("rule", config.rule, {kTopk, kBiasedLogits, kEachGroup, kSparseMixer});
+  check.That(config.rule == kTopk || !config.hash_routing,
+             "rule must be topk with hash_routing, got %s", NameOf(config.rule));
+  if (config.rule != kSparseMixer)
+    return check.That(config.jitter == 0, "jitter must be 0 without sparse_mixer, got %g",
+                      config.jitter);
+  return CheckSmall("jitter", config.jitter, check) &&
+         check.Range("topk", config.topk, 1, 2, "the limit of sparse_mixer") &&
+         check.OneOf("scoring_func", config.scoring_func, {ScoringFunc::kSoftmax});
+}
+
+bool CheckSharedLogits(const RouterConfig& config, Checker& check) {
+  const bool fits = config.scoring_func == ScoringFunc::kSigmoid && config.renormalize &&
+                    config.renormalize_epsilon == 0 && config.renormalize_floor == 0 &&
+                    config.num_expert_group == 1;
+  return check.Range("num_shared_logits", config.num_shared_logits, 0,
+                     kMaxExperts - config.num_experts) &&
+         check.That(fits || config.num_shared_logits == 0,
+                    "num_shared_logits must be 0 unless sigmoid scores are renormalised, with no "
+                    "epsilon, floor or groups, got %d",
+                    config.num_shared_logits);
 }
 
 }  // namespace
@@ -50,7 +88,10 @@ bool CheckRouterConfig(const RouterConfig& config, bool grouped, std::string_vie
                      (grouped ? CheckGroups(config, own) : CheckFlat(config, own)) &&
                      own.OneOf("group_score", config.group_score,
                                {GroupScore::kTop2Sum, GroupScore::kMax, GroupScore::kAuto}) &&
-                     own.FiniteFloat("routed_scaling_factor", config.routed_scaling_factor);
+                     own.FiniteFloat("routed_scaling_factor", config.routed_scaling_factor) &&
+                     CheckSmall("renormalize_epsilon", config.renormalize_epsilon, own) &&
+                     CheckSmall("renormalize_floor", config.renormalize_floor, own) &&
+                     CheckRule(config, own) && CheckSharedLogits(config, own);
   return check.That(valid, "%s%s", prefix, own.status().message());
 }
 
@@ -58,13 +99,9 @@ bool CheckBias(const Selection& selection, DTypes dtypes, Checker& check) {
   const RouterConfig& config = selection.config;
   if (config.select_on_logits) return check.Absent("bias", selection.bias, "with select_on_logits");
   if (config.hash_routing) return check.Absent("bias", selection.bias, "with hash routing");
-  return check.OptionalVector("bias", selection.bias, dtypes, config.num_experts,
-                              "one an expert") &&
-         check.That(!selection.grouped || !UsesTop2Sum(selection) ||
-                        config.num_expert_group < config.num_experts,
-                    "num_expert_group must leave at least 2 of the %d experts in a group for "
-                    "group_score top2_sum, got %d",
-                    config.num_experts, config.num_expert_group);
+  if (config.rule == Rule::kSparseMixer)
+    return check.Absent("bias", selection.bias, "with sparse_mixer");
+  return check.OptionalByExpert("bias", selection.bias, dtypes, config.num_experts);
 }
 
 bool CheckHashTable(const Selection& selection, const Tensor& input_ids, const Tensor& tid2eid,
@@ -105,12 +142,23 @@ void LowerSelection(const Selection& selection, SelectArgs& args) {
   args.scoring = config.scoring_func;
   if (selection.precision == Precision::kInput) args.rounding = selection.logits.dtype;
   args.scale = static_cast<float>(config.routed_scaling_factor);
-  args.groups = Narrow(config.num_expert_group);
-  args.groups_kept = Narrow(config.topk_group);
+  if (selection.grouped) {
+    args.groups = Narrow(config.num_expert_group);
+    args.groups_kept = Narrow(config.topk_group);
+  } else {
+    args.runs = Narrow(config.num_expert_group);
+  }
   args.grouped = selection.grouped;
   args.top2_sum = UsesTop2Sum(selection);
-  args.on_logits = config.select_on_logits;
+  args.sparse_mixer = config.rule == Rule::kSparseMixer;
+  args.mixer_band = static_cast<float>(2 * config.jitter);
+  args.on_logits =
+      config.select_on_logits || config.rule == Rule::kBiasedLogits || args.sparse_mixer;
+  args.shared_logits = Narrow(config.num_shared_logits);
   args.renormalize = config.renormalize;
+  args.empty_sum =
+      std::max(static_cast<float>(config.renormalize_epsilon), selection.grouped ? 1e-20F : 0.0F);
+  if (config.renormalize_floor > 0) args.least_sum = static_cast<float>(config.renormalize_floor);
 }
 
 void LowerHashTable(const Tensor& input_ids, const Tensor& tid2eid, SelectArgs& args) {

@@ -18,6 +18,11 @@ struct Selection {
   Precision precision = Precision::kFp32;
 };
 
+// Whether a route with this config follows grouped_topk's rules.
+inline bool IsGrouped(const RouterConfig& config) {
+  return config.num_expert_group > 1 && config.rule != Rule::kEachGroup;
+}
+
 // The name of each field is `prefix` and then the member's.
 bool CheckRouterConfig(const RouterConfig& config, bool grouped, std::string_view prefix,
                        Checker& check);

@@ -72,7 +72,6 @@ TEST_P(Conformance, BadGroupedTopk) {
                  "num_expert_group must be between 1 and the limit (32), got 0");
   EXPECT_REFUSED(op.num_expert_group = 3,
                  "num_expert_group must be a positive divisor of the expert count (8), got 3");
-  EXPECT_REFUSED((op.num_expert_group = 8, op.topk = 1), "num_expert_group must leave at least 2");
   EXPECT_REFUSED(op.topk_group = 5, "topk_group must be between 1 and num_expert_group (4), got 5");
   EXPECT_REFUSED(op.topk = 5,
                  "topk must be between 1 and the experts of the kept groups (4), got 5");
@@ -121,15 +120,12 @@ TEST_P(Conformance, BadStages) {
   EXPECT_REFUSED(op.config.topk = 9,
                  "config.topk must be between 1 and the expert count (8), got 9");
   EXPECT_REFUSED(op.logits = Zeros(1, 4), "logits must have config.num_experts (8) columns, got 4");
-  EXPECT_REFUSED(op.ep_size = 3,
-                 "ep_size must be a positive divisor of the expert count (8), got 3");
+  EXPECT_REFUSED(op.ep_size = 9, "ep_size must be between 1 and the expert count (8), got 9");
   EXPECT_REFUSED(op.ep_rank = 2, "ep_rank must be between 0 and ep_size - 1 (1), got 2");
   EXPECT_REFUSED(op.topn_per_rank = 5,
                  "topn_per_rank must be between 0 and the experts a rank (4), got 5");
   EXPECT_REFUSED((op.topn_per_rank = 1, op.config.topk = 3),
                  "topn_per_rank times ep_size must be at least topk (3)");
-  EXPECT_REFUSED(op.num_shared_experts = 1,
-                 "ep_size must be a positive divisor of the expert count (9), got 2");
   EXPECT_REFUSED(op.shared_per_rank = true,
                  "num_shared_experts must be 1 with shared_per_rank, got 0");
   EXPECT_REFUSED(op.logical_to_physical_map = Ids(1, Values(8)),
@@ -141,6 +137,46 @@ TEST_P(Conformance, BadStages) {
   EXPECT_REFUSED((op.balanced = false, op.config.hash_routing = true,
                   op.config.scoring_func = ScoringFunc::kSqrtSoftplus),
                  "tid2eid must be a matrix [vocabulary, topk], got nothing");
+}
+
+TEST_P(Conformance, BadRules) {
+  const Route valid = {.config = {8, 2}, .logits = Zeros(1, 8)};
+  EXPECT_REFUSED(op.config.renormalize_epsilon = -1,
+                 "config.renormalize_epsilon must be between 0 and 1, got -1");
+  EXPECT_REFUSED(op.config.jitter = 0.5, "config.jitter must be 0 without sparse_mixer, got 0.5");
+  EXPECT_REFUSED((op.config.rule = Rule::kSparseMixer, op.config.topk = 3),
+                 "config.topk must be between 1 and the limit of sparse_mixer (2), got 3");
+  EXPECT_REFUSED((op.config.rule = Rule::kSparseMixer, op.bias = VectorOf(Values(8))),
+                 "bias must not be given with sparse_mixer");
+  EXPECT_REFUSED((op.config.rule = Rule::kBiasedLogits, op.config.num_expert_group = 2),
+                 "config.rule must be topk or each_group with groups, got biased_logits");
+  EXPECT_REFUSED(
+      (op.config.rule = Rule::kEachGroup, op.config.num_expert_group = op.config.topk_group = 4),
+      "config.topk must be a multiple of num_expert_group (4) with each_group, got 2");
+  EXPECT_REFUSED(op.config.num_shared_logits = 2, "config.num_shared_logits must be 0 unless");
+  EXPECT_REFUSED((op.config.num_shared_logits = 2, op.config.renormalize = true,
+                  op.config.scoring_func = ScoringFunc::kSigmoid),
+                 "logits must have config.num_experts + num_shared_logits (10) columns, got 8");
+  EXPECT_REFUSED(op.expert_scale = Zeros(2, 8), "expert_scale must have shape [8]");
+  EXPECT_REFUSED(op.replay_ids = Ids(3, {0, 1, 2}),
+                 "replay_ids must have shape [1, 2] (tokens, topk), got int32 [1, 3]");
+  EXPECT_REFUSED(op.replay_ids = Zeros(1, 2), "replay_ids.dtype must be");
+  EXPECT_REFUSED(op.replica_choice = ReplicaChoice::kLeastLoaded,
+                 "replica_choice must be hash without logical_to_physical_map, got least_loaded");
+}
+
+TEST_P(Conformance, BadLeastLoaded) {
+  const MapExperts valid = {
+      Ids(1, {0}), Ids(2, {0, 1}), Counts({2}), {}, {}, 2, ReplicaChoice::kLeastLoaded, 2};
+  Run(valid);
+  EXPECT_REFUSED(op.ep_size = 0,
+                 "ep_size must be between 1 and the most for least_loaded (2), got 0");
+  MapExperts crowded = valid;
+  crowded.logical_to_physical_map = Ids(2, {0, 1, 1, 0});
+  crowded.logical_replica_count = Counts({2, 1});
+  EXPECT_THAT(router_.Run(crowded),
+              IsInvalid("logical_replica_count must add up to at most num_physical_experts (2) "
+                        "with least_loaded, got 3"));
 }
 
 TEST_P(Conformance, BadDispatch) {

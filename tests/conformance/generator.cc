@@ -1,6 +1,8 @@
 #include "tests/conformance/generator.h"
 
+#include <algorithm>
 #include <cmath>
+#include <numeric>
 
 namespace moeroute::test {
 
@@ -17,7 +19,8 @@ int64_t Generator::DivisorOf(int64_t number, int64_t most) {
 }
 
 int64_t Generator::RanksFor(int64_t experts) {
-  return experts % 8 == 0 && Sometimes() ? 8 * DivisorOf(experts / 8, 16) : DivisorOf(experts, 8);
+  return experts >= 8 && Sometimes() ? 8 * Between(1, std::min<int64_t>(experts / 8, 16))
+                                     : Between(1, std::min<int64_t>(experts, 8));
 }
 
 Tensor Generator::Logits(int64_t rows, int64_t experts, bool coarse) {
@@ -50,6 +53,10 @@ Tensor Generator::Bias(int64_t experts, DType dtype) {
   Tensor bias = NormalVector(random_, experts, OneOf({0.1, 1.0}), dtype);
   if (Sometimes(6))
     Set(bias, Between(0, experts - 1), 0, OneOf<double>({NAN, INFINITY, -INFINITY}));
+  const int unmasked_one_in = Sometimes(6) ? OneOf({2, 10, 50}) : 1;
+  for (int64_t e = 0; e < experts; ++e) {
+    if (!Sometimes(unmasked_one_in)) Set(bias, e, 0, -INFINITY);
+  }
   return bias;
 }
 
@@ -84,7 +91,29 @@ Tensor Generator::ExpertMap(int64_t experts) {
   return VectorOf(map, DType::kInt32);
 }
 
+MapExperts Generator::Placement(int64_t experts) {
+  const int64_t physical = std::min<int64_t>(experts + OneOf({0, 3, 32, 300}), 4000);
+  Values slots(physical);
+  std::iota(slots.begin(), slots.end(), 0);
+  std::ranges::shuffle(slots, random_);
+  constexpr int64_t kWidth = 40;
+  Values map(experts * kWidth, -1);
+  Values counts(experts, 0);
+  const int64_t hot = Between(0, experts - 1);
+  for (int64_t i = 0; i < physical; ++i) {
+    const int64_t e = i < experts ? i : Sometimes(4) ? hot : Between(0, experts - 1);
+    if (counts[e] < kWidth && !Sometimes(200))
+      map[e * kWidth + static_cast<int64_t>(counts[e]++)] = slots[i];
+  }
+  return {.logical_to_physical_map = MatrixOf(kWidth, map, IdType()),
+          .logical_replica_count = VectorOf(counts, IdType()),
+          .num_physical_experts = physical,
+          .replica_choice = ReplicaChoice::kLeastLoaded,
+          .ep_size = RanksFor(physical)};
+}
+
 MapExperts Generator::Replicas(int64_t experts) {
+  if (Sometimes()) return Placement(experts);
   const int64_t width = Between(1, 4);
   const int64_t physical = std::min<int64_t>(experts + Between(0, 40), 4000);
   Values map(experts * width, -1);
@@ -118,9 +147,7 @@ Route Generator::Selection(bool grouped, ScoringFunc scoring) {
     config.topk_group = Between(1, config.num_expert_group);
     const int64_t size = experts_ / config.num_expert_group;
     config.topk = std::min<int64_t>({topk_, size * config.topk_group, 32});
-    config.group_score = size == 1
-                             ? GroupScore::kMax
-                             : OneOf({GroupScore::kAuto, GroupScore::kTop2Sum, GroupScore::kMax});
+    config.group_score = OneOf({GroupScore::kAuto, GroupScore::kTop2Sum, GroupScore::kMax});
   } else {
     config.select_on_logits = !op.bias.given() && Sometimes();
   }
@@ -174,8 +201,9 @@ void Generator::Fill(TopkHash& op) {
 }
 
 void Generator::Fill(Balanced& op) {
-  const int64_t ranks = DivisorOf(experts_, 64);
-  const int64_t topn = Sometimes() ? 0 : Between((topk_ + ranks - 1) / ranks, experts_ / ranks);
+  const int64_t ranks = RanksFor(experts_);
+  const int64_t least = (topk_ + ranks - 1) / ranks;
+  const int64_t topn = Sometimes() || least > experts_ / ranks ? 0 : Between(least, experts_ / ranks);
   op = {LiveRows(rows_), rows_, experts_, topk_, ranks, Between(0, ranks - 1), topn, IdType()};
 }
 
@@ -187,9 +215,9 @@ void Generator::Fill(MapExperts& op) {
 }
 
 void Generator::Fill(AppendSharedExperts& op) {
-  const int64_t experts = std::min<int64_t>(experts_, 4000);
+  const int64_t experts = std::min<int64_t>(experts_, 3900);
   const bool per_rank = Sometimes();
-  const int64_t ranks = DivisorOf(experts, 16);
+  const int64_t ranks = RanksFor(experts);
   op = {NormalMatrix(random_, rows_, topk_, DType::kFloat32),
         Ids(rows_, topk_, experts),
         Padding(rows_),
@@ -236,6 +264,41 @@ void Generator::Fill(Route& op) {
   AddStages(op);
 }
 
+Route Generator::UnusualRoute() {
+  experts_ = OneOf({2, 16, 60, 128, 384, 1100});
+  topk_ = Between(1, std::min<int64_t>(experts_, OneOf({2, 8, 40})));
+  rows_ = Between(1, 12);
+  const int64_t kind = Between(0, 5);
+  Route op = Selection(kind == 5, kind == 5 ? kSoftmax : OneOf({kSigmoid, kSoftmax, kSqrtSoftplus}));
+  RouterConfig& config = op.config;
+  config.renormalize_epsilon = OneOf({0.0, 1e-20, 1e-6});
+  config.renormalize_floor = OneOf({0.0, 1e-12, 0.5});
+  if (kind == 0) {
+    config.rule = Rule::kBiasedLogits;
+  } else if (kind == 1) {
+    config.rule = Rule::kEachGroup;
+    config.num_expert_group = config.topk_group = DivisorOf(std::gcd(experts_, topk_), 32);
+  } else if (kind == 2) {
+    config.rule = Rule::kSparseMixer;
+    config.jitter = OneOf({0.0, 0.01, 0.3});
+    config.scoring_func = kSoftmax;
+    config.topk = std::min<int64_t>(topk_, 2);
+    op.bias = {};
+  } else if (kind == 3) {
+    config = {.num_experts = experts_,
+              .topk = topk_,
+              .scoring_func = kSigmoid,
+              .renormalize = true,
+              .num_shared_logits = OneOf({1, 2, 35})};
+    op.logits = Logits(rows_, experts_ + config.num_shared_logits, false);
+  }
+  if (kind >= 4 || Sometimes(3))
+    op.expert_scale = NormalVector(random_, op.logits.columns(), 1, FloatType());
+  if (Sometimes(3)) op.replay_ids = Ids(rows_, config.topk, experts_);
+  if (Sometimes()) AddStages(op);
+  return op;
+}
+
 void Generator::Fill(Gate& op) {
   const int64_t most = std::clamp<int64_t>(200000 / experts_ / (rows_ + 4), 2, 1200);
   const int64_t hidden = Sometimes() ? Between(1, most) : 8 * Between(1, (most + 7) / 8);
@@ -270,27 +333,29 @@ void Generator::Fill(Rebalance& op) {
 }
 
 void Generator::AddStages(Route& op) {
-  const int64_t logical = op.config.num_experts;
-  int64_t experts = logical;
+  int64_t experts = op.config.num_experts;
   if (Sometimes(3)) {
     const MapExperts replicas = Replicas(experts);
     op.logical_to_physical_map = replicas.logical_to_physical_map;
     op.logical_replica_count = replicas.logical_replica_count;
+    op.replica_choice = replicas.replica_choice;
     experts = op.num_physical_experts = replicas.num_physical_experts;
   }
   op.ep_size = RanksFor(experts);
   op.ep_rank = Between(0, op.ep_size - 1);
-  op.balanced = logical % op.ep_size == 0 && Sometimes(6);
-  op.topn_per_rank = op.balanced && Sometimes() ? logical / op.ep_size : 0;
+  op.balanced = !op.replay_ids.given() && Sometimes(6);
+  const bool pools = op.balanced && experts - experts % op.ep_size >= op.config.topk && Sometimes();
+  op.topn_per_rank = pools ? experts / op.ep_size : 0;
   op.record_load = Sometimes();
-  if (experts < 3900 && Sometimes()) {
+  experts += op.config.num_shared_logits;
+  if (experts < 3900 && op.config.num_shared_logits == 0 && Sometimes()) {
     op.shared_per_rank = Sometimes();
     op.num_shared_experts = op.shared_per_rank ? 1 : Between(1, 2);
     op.shared_weight = 0.5;
     experts += op.shared_per_rank ? op.ep_size : op.num_shared_experts;
   }
-  op.dispatch_layout = experts % op.ep_size == 0 && Sometimes();
-  op.dispatch_plan = Sometimes();
+  op.dispatch_layout = Sometimes();
+  op.dispatch_plan = experts + op.ep_size <= 4096 && Sometimes();
   if (Sometimes(4)) return;
   op.block_size = OneOf({1, 3, 64});
   op.expert_map = ExpertMap(experts);

@@ -16,6 +16,10 @@ class Generator {
   Operator Call(size_t kind);
   // Ids below `experts`, skewed or not, with a few that are not experts'.
   Tensor Ids(int64_t rows, int64_t columns, int64_t experts);
+  // A map for least_loaded, in which no slot has two experts.
+  MapExperts Placement(int64_t experts);
+  // A route of a few rows under one of the rules that few models have, or a replay.
+  Route UnusualRoute();
   // Asks for random stages after the selection.
   void AddStages(Route& op);
 

@@ -204,5 +204,63 @@ TEST_P(Conformance, AlignIsStableOverRepeatedLaunches) {
   }
 }
 
+TEST_P(Conformance, AModelsOwnEpsilonHoldsWithOneGroup) {
+  const Route op = {.config = OrDie(RouterConfig::FromJson(
+                        R"({"model_type": "glm4_moe", "n_routed_experts": 4,
+                            "num_experts_per_tok": 2, "routed_scaling_factor": 2.5})")),
+                    .logits = RowOf({-60, -61, 0, 0}),
+                    .bias = VectorOf({9, 8, 0, 0})};
+  EXPECT_THAT(Run(op)["weights"], testing::Pointwise(testing::DoubleNear(1e-9), {2.189e-6, 8.053e-7}));
+}
+
+TEST_P(Conformance, MaskedExpertsAreNoReasonToFallBack) {
+  constexpr double kMasked = -INFINITY;
+  ExpectSame(Run(Grouped(Values(4, 0), {kMasked, kMasked, 0, 0.1}, 2, 2, 1)),
+             {{"ids", {3}}, {"weights", {0.5}}});
+  EXPECT_THAT(Run(Grouped(Values(4, 0), {kMasked, kMasked, kMasked, 0}, 2, 1, 1))["ids"], Are({3}));
+  EXPECT_THAT(Run(Grouped(Values(4, 0), {kMasked, 0, kMasked, 1}, 2, 1, 2))["ids"], Are({3, 1}));
+  EXPECT_THAT(Run(Grouped(Values(4, 0), {kMasked, kMasked, kMasked, 0}, 2, 2, 2))["ids"],
+              Are({0, 1}));
+  ExpectSame(Run(Grouped({0, NAN, 0, 0}, {kMasked, kMasked, 0, 0.1}, 2, 2, 1)),
+             {{"ids", {0}}, {"weights", {1}}});
+}
+
+TEST_P(Conformance, AGroupOfOneScoresItsKey) {
+  EXPECT_THAT(Run(Grouped({0, 0, 2, 0, 0, 1, 0, 0}, Values(8, 0), 8, 2, 2))["ids"], Are({2, 5}));
+}
+
+TEST_P(Conformance, TheFirstRanksHoldTheExpertsThatAreLeftOver) {
+  const Tensor ids = MatrixOf(2, {2, 8}, kInt32);
+  EXPECT_THAT(Run(DispatchLayout{ids, {}, 10, 4})["num_tokens_per_rank"], Are({1, 0, 0, 1}));
+  EXPECT_THAT(Run(AppendSharedExperts{RowOf({1, 1}), ids, {}, {}, 10, 1, 1, true, 4, 2})["ids"],
+              Are({2, 11, 10}));
+  EXPECT_THAT(Run(Balanced{{}, 2, 10, 2, 4, 1, 1})["ids"], Are({3, 6, 8, 0}));
+}
+
+TEST_P(Conformance, ForcedBalanceIsOverThePhysicalSlots) {
+  Route op = {.config = {6, 2},
+              .logits = MatrixOf(6, Values(24, 0)),
+              .ep_size = 4,
+              .balanced = true,
+              .logical_to_physical_map =
+                  MatrixOf(2, {0, 6, 1, 7, 2, -1, 3, -1, 4, -1, 5, -1}, kInt32),
+              .logical_replica_count = VectorOf({2, 2, 1, 1, 1, 1}, kInt32),
+              .num_physical_experts = 8};
+  Values received(4, 0);
+  for (op.ep_rank = 0; op.ep_rank < 4; ++op.ep_rank) {
+    Results out = Run(op);
+    for (const double id : out["ids"]) ++received[static_cast<size_t>(id) / 2];
+  }
+  EXPECT_THAT(received, Are({8, 8, 8, 8}));
+}
+
+TEST_P(Conformance, ABiasMayBeSavedAsARow) {
+  Route op = {.config = {4, 1}, .logits = RowOf(Values(4, 0)), .bias = RowOf({0, 0, 1, 0})};
+  EXPECT_THAT(Run(op)["ids"], Are({2}));
+  const Plan<Route> plan = OrDie(router_.MakePlan(op));
+  ASSERT_OK(plan.Update({.bias = VectorOf({0, 1, 0, 0})}));
+  EXPECT_THAT(ValuesOf(OrDie(plan.Run({.logits = op.logits})).ids), Are({1}));
+}
+
 }  // namespace
 }  // namespace moeroute::test

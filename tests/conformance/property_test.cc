@@ -2,6 +2,7 @@
 #include "kernels/group/tuning.h"
 #include "kernels/route/tuning.h"
 #include "kernels/select/tuning.h"
+#include "kernels/spread/spread_cuda.h"
 #include "tests/conformance/generator.h"
 #include "tests/conformance/ways.h"
 
@@ -22,6 +23,26 @@ namespace {
     }                                                                              \
   }
 MOEROUTE_OPERATORS(MOEROUTE_RANDOM_CALLS)
+
+TEST_P(Conformance, RandomRoutesOfUnusualRules) {
+  for (uint64_t turn = 0; turn < (remote() ? 12 : 240) && !HasFailure(); ++turn) {
+    Generator generate(turn);
+    SCOPED_TRACE(turn);
+    RunDecidable(generate.UnusualRoute(), generate.random());
+  }
+}
+
+TEST_P(Conformance, LeastLoadedAroundEachTiling) {
+  Generator generate(7);
+  for (const int most : {kernels::kSpreadingThreads, kernels::kRoutesForOneSpreadingBlock,
+                         kernels::kSpreadingThreads * kernels::kMostSpreadingTiles}) {
+    for (const int64_t rows : {most / 4, most / 4 + 1}) {
+      MapExperts op = generate.Placement(rows % 2 == 0 ? 64 : 1000);
+      op.topk_ids = generate.Ids(rows, 4, op.logical_to_physical_map.rows());
+      Run(op);
+    }
+  }
+}
 
 TEST_P(Conformance, RealModelsRouters) {
   Random random(1);
@@ -89,6 +110,9 @@ TEST(LargeBatches, KeepEachRowsOwnRulesOnTheGpu) {
           for (int64_t e = 0; e < count; ++e) Set(op.logits, row, experts - 1 - e, value);
         }
       }
+      // With the fewest, whole groups are masked, and then too many experts.
+      for (int64_t e = topk == 5 ? 5 : 0; most_groups > 1 && topk < 8 && e < experts; ++e)
+        Set(op.bias, e * 37 % experts, 0, -INFINITY);
       if (topk < 8) op.live_rows = VectorOf({kRows - 6}, DType::kInt32);
       const Route expected = {.out = OrDie(Router::Local().Run(op))};
       Operator placed = CopiedTo(kGpu, op);

@@ -89,14 +89,14 @@ bool CouldSwap(std::span<const Entry> sorted, size_t count) {
   return false;
 }
 
-// Leaves only the experts of the best groups. False if one of those scores -inf.
+// Leaves only the experts of the best groups. False, leaving all, if one of those scores -inf.
 bool KeepBestGroups(const Rules& rules, bool has_bias, std::vector<Entry>& experts,
                     Choice& choice) {
   const RouterConfig& config = rules.config;
-  const bool top2 = config.group_score == GroupScore::kAuto
-                        ? has_bias
-                        : config.group_score == GroupScore::kTop2Sum;
   const int64_t size = config.num_experts / config.num_expert_group;
+  const bool top2 = size > 1 && (config.group_score == GroupScore::kAuto
+                                     ? has_bias
+                                     : config.group_score == GroupScore::kTop2Sum);
   std::vector<Entry> groups;
   for (int64_t g = 0; g < config.num_expert_group; ++g) {
     std::vector<Entry> members(experts.begin() + g * size, experts.begin() + (g + 1) * size);
@@ -111,22 +111,66 @@ bool KeepBestGroups(const Rules& rules, bool has_bias, std::vector<Entry>& exper
   SortBestFirst(groups);
   choice.ambiguous |= CouldSwap(groups, config.topk_group);
   groups.resize(config.topk_group);
+  if (groups.back().key == -INFINITY) return false;
   std::erase_if(experts, [&](const Entry& expert) {
     return std::ranges::count(groups, expert.id / size, &Entry::id) == 0;
   });
-  return groups.back().key != -INFINITY;
+  return true;
 }
 
-void Weigh(const Rules& rules, const std::vector<Score>& scores, Choice& choice) {
-  const auto scale = static_cast<float>(rules.config.routed_scaling_factor);
-  float sum = rules.grouped ? 1e-20F : 0;
-  for (const int64_t id : choice.ids) sum += id < 0 ? 0 : scores[id].value;
+float MixerShare(const Rules& rules, std::vector<float> x, int64_t id, int64_t first_pick) {
+  const float own = x[id];
+  if (!std::isfinite(own)) return 0;
+  if (first_pick >= 0 && first_pick != id) x[first_pick] = NAN;
+  double sum = 0;
+  for (const float other : x) {
+    const float gap = (own - other) / std::max(std::abs(other), own);
+    if (std::isfinite(other) && !(gap > static_cast<float>(2 * rules.config.jitter)))
+      sum += std::exp(double{other - own});
+  }
+  return static_cast<float>(1 / sum);
+}
+
+// Their sigmoids in proportion, by way of their logarithms.
+std::vector<float> JointShares(const std::vector<float>& x, const std::vector<int64_t>& columns) {
+  std::vector<double> logs;
+  for (const int64_t column : columns) {
+    const double logit = column < 0 || std::isnan(x[column]) ? -INFINITY : x[column];
+    logs.push_back(std::min(logit, 0.0) - std::log1p(std::exp(-std::abs(logit))));
+  }
+  const double largest = *std::ranges::max_element(logs);
+  std::vector<float> shares;
+  shares.reserve(logs.size());
+  for (const double log : logs)
+    shares.push_back(std::isinf(largest) ? 0 : static_cast<float>(std::exp(log - largest)));
+  return shares;
+}
+
+void Weigh(const Rules& rules, const std::vector<float>& x, const std::vector<Score>& scores,
+           Choice& choice) {
+  const RouterConfig& config = rules.config;
+  std::vector<int64_t> columns = choice.ids;
+  std::vector<float> raws;
+  raws.reserve(columns.size());
+  for (const int64_t id : columns) {
+    raws.push_back(id < 0                              ? 0
+                   : config.rule == Rule::kSparseMixer ? MixerShare(rules, x, id, columns[0])
+                                                       : scores[id].value);
+  }
+  for (int64_t n = 0; n < config.num_shared_logits; ++n) columns.push_back(config.num_experts + n);
+  if (config.num_shared_logits > 0) raws = JointShares(x, columns);
+  const auto scale = static_cast<float>(config.routed_scaling_factor);
+  float sum = std::max(static_cast<float>(config.renormalize_epsilon), rules.grouped ? 1e-20F : 0);
+  for (const float raw : raws) sum += raw;
+  if (config.renormalize_floor > 0) sum = std::max(sum, static_cast<float>(config.renormalize_floor));
   const bool divide = rules.config.renormalize && (rules.grouped || sum > 0);
   choice.ambiguous |= divide && std::abs(sum) < 1e-30F;  // Subnormal scores have few digits.
   const float factor = divide ? scale / sum : scale;
-  for (const int64_t id : choice.ids) {
-    const float raw = id < 0 ? 0 : scores[id].value;
-    choice.weights.push_back(std::isfinite(factor) ? raw * factor : raw / sum * scale);
+  for (size_t i = 0; i < raws.size(); ++i) {
+    float& weight = choice.weights.emplace_back(0);
+    if (columns[i] < 0) continue;
+    weight = std::isfinite(factor) ? raws[i] * factor : raws[i] / sum * scale;
+    if (rules.expert_scale.given()) weight *= static_cast<float>(At(rules.expert_scale, columns[i]));
   }
 }
 
@@ -145,15 +189,20 @@ Choice ChooseRanked(const Rules& rules, const Tensor& logits, int64_t row, const
       choice.ambiguous |= round(score.value - score.error) < round(score.value + score.error);
       score = {round(score.value)};
     }
-    const float offset = bias.given() ? round(static_cast<float>(At(bias, e))) : 0;
+    const float offset = bias.given() ? round(static_cast<float>(bias.rank == 2 ? At(bias, 0, e) : At(bias, e))) : 0;
     Entry& expert = experts.emplace_back(Entry{.id = e, .inputs = {x[e], offset}});
     SetKey(expert, round(score.value + offset), score.error);
-    if (config.select_on_logits) SetKey(expert, x[e], 0);
+    if (config.select_on_logits || config.rule == Rule::kBiasedLogits ||
+        config.rule == Rule::kSparseMixer) {
+      SetKey(expert, x[e] + offset, 0);
+    }
   }
 
   bool enough = true;
   if (rules.grouped) {
-    enough = KeepBestGroups(rules, bias.given(), experts, choice);
+    enough = KeepBestGroups(rules, bias.given(), experts, choice) ||
+             (std::ranges::all_of(x, [](float logit) { return std::isfinite(logit); }) &&
+              config.num_experts - std::ranges::count(experts, -INFINITY, &Entry::key) >= config.topk);
     std::erase_if(experts, [&](const Entry& expert) { return !std::isfinite(x[expert.id]); });
   }
   choice.ids.resize(config.topk);
@@ -162,16 +211,22 @@ Choice ChooseRanked(const Rules& rules, const Tensor& logits, int64_t row, const
     choice.weights.assign(config.topk, 1.0F / static_cast<float>(config.topk));
     return choice;
   }
-  SortBestFirst(experts);
-  choice.ambiguous |= CouldSwap(experts, config.topk);
-  for (int64_t slot = 0; slot < config.topk; ++slot) choice.ids[slot] = experts[slot].id;
-  Weigh(rules, scores, choice);
+  const size_t runs = config.rule == Rule::kEachGroup ? config.num_expert_group : 1;
+  const size_t each = config.topk / runs;
+  for (size_t run = 0; run < runs; ++run) {
+    const auto members = std::span(experts).subspan(run * experts.size() / runs, experts.size() / runs);
+    SortBestFirst(members);
+    choice.ambiguous |= CouldSwap(members, each);
+    for (size_t i = 0; i < each; ++i) choice.ids[run * each + i] = members[i].id;
+  }
+  Weigh(rules, x, scores, choice);
   return choice;
 }
 
 Choice WeighGiven(const Rules& rules, const Tensor& logits, int64_t row, std::vector<int64_t> ids) {
   Choice choice = {std::move(ids)};
-  Weigh(rules, Scores(rules, Row(logits, row)), choice);
+  const std::vector<float> x = Row(logits, row);
+  Weigh(rules, x, Scores(rules, x), choice);
   return choice;
 }
 

@@ -12,11 +12,12 @@ struct Rules {
   RouterConfig config;
   bool grouped = false;
   DType rounding = DType::kFloat32;
+  Tensor expert_scale;
 };
 
 struct Choice {
   std::vector<int64_t> ids;
-  std::vector<float> weights;
+  std::vector<float> weights;  // Those of any shared logits come last.
   // Another correct exp or log could give other ids: two keys are within rounding error.
   bool ambiguous = false;
 };

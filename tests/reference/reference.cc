@@ -29,6 +29,8 @@ Routes Collect(int64_t rows, int64_t topk, const Tensor& is_padding, const Tenso
       routes.ids.push_back(live && !padding ? choice.ids[slot] : -1);
       routes.weights.push_back(live ? choice.weights[slot] : 0);
     }
+    if (std::ssize(choice.weights) > topk)
+      routes.shared_weights[row].assign(choice.weights.begin() + topk, choice.weights.end());
     routes.live.push_back(live);
     routes.padding.push_back(padding);
   }
@@ -50,10 +52,12 @@ Routes Given(const Tensor& ids, const Tensor& weights, const Tensor& is_padding,
 
 Chooser Cycling(const Balanced& op) {
   const int64_t experts = op.num_experts;
-  const int64_t per_rank = experts / op.ep_size;
+  const std::vector<int64_t> starts = RankStarts(experts, op.ep_size);
   std::vector<int64_t> cycle;
-  for (int64_t id = 0; id < experts; ++id) {
-    if (op.topn_per_rank == 0 || id % per_rank < op.topn_per_rank) cycle.push_back(id);
+  for (int64_t id = 0; op.topn_per_rank == 0 && id < experts; ++id)
+    cycle.push_back((id + starts[op.ep_rank]) % experts);
+  for (int64_t rank = op.ep_rank; rank < op.ep_rank + op.ep_size; ++rank) {
+    for (int64_t i = 0; i < op.topn_per_rank; ++i) cycle.push_back(starts[rank % op.ep_size] + i);
   }
   std::mt19937 generator(1024);
   for (int64_t i = 0; op.topn_per_rank == 0 && i < experts - 1; ++i) {
@@ -62,32 +66,34 @@ Chooser Cycling(const Balanced& op) {
   return [=](int64_t row) {
     Choice choice = {.weights = std::vector<float>(op.topk, 1.0F / static_cast<float>(op.topk))};
     for (int64_t i = row * op.topk; i < (row + 1) * op.topk; ++i) {
-      choice.ids.push_back((cycle[i % cycle.size()] + op.ep_rank * per_rank) % experts);
+      choice.ids.push_back(cycle[i % cycle.size()]);
     }
     return choice;
   };
 }
 
-Choice Hashed(const Route& op, const Rules& rules, int64_t row) {
-  const auto token = static_cast<int64_t>(At(op.input_ids, row));
+// Hashed, or replayed.
+Choice Listed(const Route& op, const Rules& rules, int64_t row) {
+  const Tensor& table = op.replay_ids.given() ? op.replay_ids : op.tid2eid;
+  const auto token = op.replay_ids.given() ? row : static_cast<int64_t>(At(op.input_ids, row));
   const bool padding = op.is_padding.given() && At(op.is_padding, row) != 0;
   std::vector<int64_t> ids(op.config.topk, -1);
   for (int64_t slot = 0; slot < op.config.topk; ++slot) {
-    if (padding || token < 0 || token >= op.tid2eid.rows()) break;
-    const auto id = static_cast<int64_t>(At(op.tid2eid, token, slot));
+    if (padding || token < 0 || token >= table.rows()) break;
+    const auto id = static_cast<int64_t>(At(table, token, slot));
     if (id >= 0 && id < op.config.num_experts) ids[slot] = id;
   }
   return WeighGiven(rules, op.logits, row, ids);
 }
 
 Routes Select(const Route& op, bool grouped, DType rounding, Expected& expected) {
-  const Rules rules = {op.config, grouped, rounding};
+  const Rules rules = {op.config, grouped, rounding, op.expert_scale};
   Chooser choose = [&](int64_t row) {
-    return op.config.hash_routing ? Hashed(op, rules, row)
+    return op.config.hash_routing || op.replay_ids.given() ? Listed(op, rules, row)
                                   : ChooseRanked(rules, op.logits, row, op.bias);
   };
   if (op.balanced) {
-    choose = Cycling({.num_experts = op.config.num_experts,
+    choose = Cycling({.num_experts = op.logical_to_physical_map.given() ? op.num_physical_experts : op.config.num_experts,
                       .topk = op.config.topk,
                       .ep_size = op.ep_size,
                       .ep_rank = op.ep_rank,
@@ -152,7 +158,7 @@ void Compute(const Balanced& op, Expected& expected) {
 
 void Compute(const MapExperts& op, Expected& expected) {
   Routes routes = Given(op.topk_ids, {}, op.is_padding, op.live_rows, expected);
-  MapToPhysical(op.logical_to_physical_map, op.logical_replica_count, routes);
+  MapToPhysical(op, routes);
   expected.results["ids"].assign(routes.ids.begin(), routes.ids.end());
   expected.results["load"] = CountByExpert(routes, op.num_physical_experts);
 }
@@ -192,15 +198,21 @@ void Compute(const Gate& op, Expected& expected) {
 
 void Compute(const Route& op, Expected& expected) {
   Results& results = expected.results;
-  Routes routes = Select(op, op.config.num_expert_group > 1, DType::kFloat32, expected);
+  const bool grouped = op.config.num_expert_group > 1 && op.config.rule != Rule::kEachGroup;
+  Routes routes = Select(op, grouped, DType::kFloat32, expected);
   int64_t experts = op.config.num_experts;
   if (op.logical_to_physical_map.given()) {
-    MapToPhysical(op.logical_to_physical_map, op.logical_replica_count, routes);
     experts = op.num_physical_experts;
+    const MapExperts mapping = {.logical_to_physical_map = op.logical_to_physical_map,
+                                .logical_replica_count = op.logical_replica_count,
+                                .num_physical_experts = experts,
+                                .replica_choice = op.replica_choice,
+                                .ep_size = op.ep_size};
+    if (!op.balanced) MapToPhysical(mapping, routes);
   }
   if (op.record_load) results["load"] = CountByExpert(routes, experts);
   experts = AppendShared({.num_experts = experts,
-                          .num_shared_experts = op.num_shared_experts,
+                          .num_shared_experts = op.num_shared_experts + op.config.num_shared_logits,
                           .shared_weight = op.shared_weight,
                           .shared_per_rank = op.shared_per_rank,
                           .ep_size = op.ep_size,

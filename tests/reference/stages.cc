@@ -12,12 +12,17 @@ int64_t IntAt(const Tensor& tensor, int64_t row, int64_t column = 0) {
   return static_cast<int64_t>(At(tensor, row, column));
 }
 
-// For each of `parts` equal runs of experts, whether each token has an expert there.
-Values Membership(const Routes& routes, int64_t experts, int64_t parts) {
+int64_t RankOf(const std::vector<int64_t>& starts, int64_t id) {
+  return std::ranges::upper_bound(starts, id) - starts.begin() - 1;
+}
+
+// For each of `parts` equal runs of ranks, whether each token has an expert there.
+Values Membership(const Routes& routes, int64_t experts, int64_t ranks, int64_t parts) {
+  const std::vector<int64_t> starts = RankStarts(experts, ranks);
   Values member(routes.rows() * parts, 0);
   for (int64_t i = 0; i < std::ssize(routes.ids); ++i) {
     if (!Within(routes.ids[i], experts)) continue;
-    member[i / routes.columns * parts + routes.ids[i] / (experts / parts)] = 1;
+    member[i / routes.columns * parts + RankOf(starts, routes.ids[i]) / (ranks / parts)] = 1;
   }
   return member;
 }
@@ -28,14 +33,77 @@ Values ColumnSums(const Values& matrix, int64_t columns) {
   return sums;
 }
 
+struct Replica {
+  int64_t slot;
+  int64_t rank;
+  int64_t routes;
+};
+
+// One route at a time, each to the rank that has the fewest.
+void Pour(int64_t routes, bool from_last, std::vector<Replica>& replicas, Values& loads) {
+  std::vector<Replica> kept;
+  for (const Replica& replica : replicas) {
+    loads[replica.rank] -= static_cast<double>(replica.routes);
+    if (std::ranges::count(kept, replica.rank, &Replica::rank) == 0)
+      kept.push_back({replica.slot, replica.rank, 0});
+  }
+  if (from_last) std::ranges::reverse(kept);
+  for (; routes > 0; --routes) {
+    Replica& least =
+        *std::ranges::min_element(kept, {}, [&](const Replica& one) { return loads[one.rank]; });
+    ++least.routes;
+    ++loads[least.rank];
+  }
+  if (from_last) std::ranges::reverse(kept);
+  replicas = kept;
+}
+
+void MapToLeastLoaded(const MapExperts& op, Routes& routes) {
+  const Tensor& map = op.logical_to_physical_map;
+  const std::vector<int64_t> starts = RankStarts(op.num_physical_experts, op.ep_size);
+  const Values counts = CountByExpert(routes, map.rows());
+  std::map<int64_t, std::vector<Replica>> replicas;
+  Values loads(op.ep_size, 0);
+  for (int64_t e = 0; e < map.rows(); ++e) {
+    const int64_t count = IntAt(op.logical_replica_count, e);
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t slot = IntAt(map, e, i);
+      const Replica& added = replicas[e].emplace_back(
+          slot, RankOf(starts, slot), (static_cast<int64_t>(counts[e]) + i) / count);
+      loads[added.rank] += static_cast<double>(added.routes);
+    }
+  }
+  for (int pass = 0; pass < 4; ++pass) {
+    for (auto& [e, own] : replicas) Pour(static_cast<int64_t>(counts[e]), pass % 2 == 1, own, loads);
+  }
+  for (int64_t& id : routes.ids) {
+    const auto own = replicas.find(id);
+    id = -1;
+    if (own == replicas.end()) continue;
+    Replica& next =
+        *std::ranges::find_if(own->second, [](const Replica& one) { return one.routes > 0; });
+    --next.routes;
+    id = next.slot;
+  }
+}
+
 }  // namespace
 
-void MapToPhysical(const Tensor& map, const Tensor& replica_count, Routes& routes) {
+std::vector<int64_t> RankStarts(int64_t experts, int64_t ranks) {
+  std::vector<int64_t> starts = {0};
+  for (int64_t rank = 0; rank < ranks; ++rank)
+    starts.push_back(starts.back() + experts / ranks + (rank < experts % ranks ? 1 : 0));
+  return starts;
+}
+
+void MapToPhysical(const MapExperts& op, Routes& routes) {
+  if (op.replica_choice == ReplicaChoice::kLeastLoaded) return MapToLeastLoaded(op, routes);
+  const Tensor& map = op.logical_to_physical_map;
   for (int64_t i = 0; i < std::ssize(routes.ids); ++i) {
     int64_t& id = routes.ids[i];
     const int64_t hash = i / routes.columns * 2654435769 % (int64_t{1} << 32);
     id = Within(id, map.rows())
-             ? IntAt(map, id, hash % std::max<int64_t>(IntAt(replica_count, id), 1))
+             ? IntAt(map, id, hash % std::max<int64_t>(IntAt(op.logical_replica_count, id), 1))
              : -1;
   }
 }
@@ -49,7 +117,7 @@ Values CountByExpert(const Routes& routes, int64_t experts) {
 }
 
 int64_t AppendShared(const AppendSharedExperts& op, Routes& routes) {
-  const int64_t per_rank = op.shared_per_rank ? op.num_experts / op.ep_size : 0;
+  const std::vector<int64_t> starts = RankStarts(op.num_experts, op.shared_per_rank ? op.ep_size : 1);
   const Routes routed = routes;
   routes.columns += op.num_shared_experts;
   routes.ids.clear();
@@ -57,27 +125,29 @@ int64_t AppendShared(const AppendSharedExperts& op, Routes& routes) {
   for (int64_t row = 0; row < routed.rows(); ++row) {
     for (int64_t i = row * routed.columns; i < (row + 1) * routed.columns; ++i) {
       const int64_t id = routed.ids[i];
-      const int64_t moved = op.shared_per_rank ? id + id / per_rank : id;
+      const int64_t moved = op.shared_per_rank ? id + RankOf(starts, id) : id;
       routes.ids.push_back(Within(id, op.num_experts) ? moved : -1);
       routes.weights.push_back(routed.weights[i]);
     }
     for (int64_t n = 0; n < op.num_shared_experts; ++n) {
       const int64_t id =
-          op.shared_per_rank ? op.ep_rank * (per_rank + 1) + per_rank : op.num_experts + n;
+          op.shared_per_rank ? starts[op.ep_rank + 1] + op.ep_rank : op.num_experts + n;
       routes.ids.push_back(routes.live[row] && !routes.padding[row] ? id : -1);
-      routes.weights.push_back(routes.live[row] ? op.shared_weight : 0);
+      routes.weights.push_back(routed.shared_weights.contains(row) ? routed.shared_weights.at(row)[n]
+                               : routes.live[row]                  ? op.shared_weight
+                                                                   : 0);
     }
   }
   return op.num_experts + (op.shared_per_rank ? op.ep_size : op.num_shared_experts);
 }
 
 void AddLayout(const Routes& routes, int64_t experts, int64_t ranks, Results& results) {
-  results["is_token_in_rank"] = Membership(routes, experts, ranks);
+  results["is_token_in_rank"] = Membership(routes, experts, ranks, ranks);
   results["num_tokens_per_rank"] = ColumnSums(results["is_token_in_rank"], ranks);
   results["num_tokens_per_expert"] = CountByExpert(routes, experts);
   if (ranks <= 8) return;
   results["num_tokens_per_rdma_rank"] =
-      ColumnSums(Membership(routes, experts, ranks / 8), ranks / 8);
+      ColumnSums(Membership(routes, experts, ranks, ranks / 8), ranks / 8);
 }
 
 void AddPlan(const Routes& routes, int64_t ranks, int64_t per_rank, const std::string& weights_name,

@@ -12,11 +12,15 @@ struct Routes {
   int64_t columns = 0;
   std::vector<int64_t> ids;
   Values weights;
+  std::map<int64_t, Values> shared_weights;  // By row, if its logits gave some.
   std::vector<bool> live;
   std::vector<bool> padding;
 };
 
-void MapToPhysical(const Tensor& map, const Tensor& replica_count, Routes& routes);
+// Each rank's first id, and then the end of the last's.
+std::vector<int64_t> RankStarts(int64_t experts, int64_t ranks);
+
+void MapToPhysical(const MapExperts& op, Routes& routes);
 Values CountByExpert(const Routes& routes, int64_t experts);
 // Returns the expert count after it.
 int64_t AppendShared(const AppendSharedExperts& op, Routes& routes);

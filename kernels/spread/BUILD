@@ -1,0 +1,27 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//bazel:rules.bzl", "cuda_library")
+
+package(default_visibility = ["//kernels:__subpackages__"])
+
+cc_library(
+    name = "spread",
+    hdrs = ["spread.h"],
+    deps = ["//kernels:element"],
+)
+
+cc_library(
+    name = "cpu",
+    srcs = ["spread_cpu.cc"],
+    hdrs = ["spread_cpu.h"],
+    deps = [":spread"],
+)
+
+cuda_library(
+    name = "cuda",
+    srcs = ["spread_cuda.cu"],
+    hdrs = ["spread_cuda.h"],
+    deps = [
+        ":spread",
+        "//kernels/cuda:launch",
+    ],
+)
