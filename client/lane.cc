@@ -132,6 +132,11 @@ absl::Status Lane::Reply(const Tensor& output, Stream stream) const {
   return parts_->owner->Reply(output, stream);
 }
 
+absl::Status Lane::Count(const Plan<Route>& plan, const Tensor& ids, Stream stream) const {
+  ASSIGN_OR_RETURN(const uint32_t place, parts_->PlaceOf(plan));
+  return parts_->owner->Count(place, ids, stream);
+}
+
 absl::StatusOr<std::string> Lane::Ticket(int64_t source) const {
   const auto& sources = parts_->memory->sources;
   if (source >= 0 && source < std::ssize(sources)) return sources[source].ticket;

@@ -51,6 +51,10 @@ class Lane {
   // Sends an exchange's sources their rows of `output`, which is like the last hidden_states.
   absl::Status Reply(const Tensor& output, Stream stream = nullptr) const;
 
+  // Adds routes that were computed without the lane, as those of a step over its max_tokens may be,
+  // to the server's load for that plan. `ids` are a route's output, on the lane's device.
+  absl::Status Count(const Plan<Route>& plan, const Tensor& ids, Stream stream = nullptr) const;
+
   // The secret by which a source joins a merged lane.
   absl::StatusOr<std::string> Ticket(int64_t source) const;
 

@@ -125,6 +125,10 @@ absl::Status Lanes::Open(Session& session, const v1::OpenLaneRequest& request) {
                             details.gpu != nullptr ? details.gpu->device : Device::Cpu(), &poller));
     }
     ASSIGN_OR_RETURN(auto lane, lane::ServedLane::Open(std::move(details)));
+    for (size_t place = 0; place < plans.size(); ++place) {
+      lane->Hold(metrics_.load.Follow(std::get<Route>(plans[place]->Prototype()),
+                                      static_cast<int64_t>(place), lane->Ledger(place)));
+    }
     return poller.Serve(sessions_.reaper().Adopt(std::move(lane)));
   };
   return session.lanes.Add(RingBytes(details.layout) * request.sources_size(), open).status();

@@ -72,15 +72,22 @@ uint64_t* Load::CountersFor(const Key& key) {
 
 Tally Load::For(const Route& route, int64_t default_layer, Device device, const void* counter) {
   if (route.layer == Route::kUncounted) return {};
-  Arrangement arrangement = Arrangement::Of(route);
   const int64_t layer = LayerOf(route, default_layer);
-  const int64_t experts = arrangement.ids();
+  const int64_t experts = kernels::CountedIds(route);
   uint64_t* const counters =
       CountersFor({layer, experts, device.cuda_ordinal, device.is_cuda() ? nullptr : counter});
-  Rearrange({layer, experts}, std::move(arrangement));
+  Rearrange(route, default_layer);
   return {.counters = counters,
           .experts = kernels::Narrow(experts),
           .aligns_every_id = experts > 0 && (!route.expert_map.given() || route.map_after)};
+}
+
+std::shared_ptr<void> Load::Follow(const Route& route, int64_t default_layer,
+                                   const lane::Word<uint64_t>* ledger) {
+  const Kind kind = {LayerOf(route, default_layer), kernels::CountedIds(route)};
+  const std::lock_guard lock(mutex_);
+  if (!recent_.contains(kind)) return nullptr;
+  return ledgers_.try_emplace(kind, kind.second).first->second.Follow(ledger);
 }
 
 void Load::Count(const kernels::Operator& op, kernels::Plan* plan, const Executor& executor) {
@@ -139,6 +146,8 @@ std::vector<uint64_t> Load::Total(const Kind& kind) {
       total[i] += std::atomic_ref((*counters)[i]).load();
   }
   lock.lock();
+  if (const auto found = ledgers_.find(kind); found != ledgers_.end())
+    found->second.AddTo(std::span(total).subspan(Tally::kExperts));
   if (whole) recent_.at(kind).Advance(std::span(total).subspan(Tally::kExperts));
   return total;
 }
@@ -150,16 +159,14 @@ std::vector<Load::Kind> Load::Kinds() {
 }
 
 void Load::Rearrange(const Route& route, int64_t default_layer) {
-  Arrangement arrangement = Arrangement::Of(route);
-  const Kind kind = {LayerOf(route, default_layer), arrangement.ids()};
-  Rearrange(kind, std::move(arrangement));
+  Rearrange({LayerOf(route, default_layer), kernels::CountedIds(route)}, Arrangement::Of(route));
 }
 
 void Load::Rearrange(const Kind& kind, Arrangement arrangement) {
   std::unique_lock lock(mutex_);
   const auto found = recent_.find(kind);
   if (found == recent_.end() || found->second.arrangement() == arrangement) return;
-  if (found->second.arrangement().ids() == 0)
+  if (found->second.arrangement().expert_of.empty())
     return found->second.Rearrange(std::move(arrangement));
   lock.unlock();
   const std::lock_guard reading(reading_mutex_);

@@ -8,6 +8,7 @@
 #include "lane/server/tally.h"
 #include "proto/routing.pb.h"
 #include "server/executor.h"
+#include "server/ledgers.h"
 #include "server/recent_load.h"
 
 namespace moeroute::server {
@@ -20,6 +21,10 @@ class Load {
   // the kinds of layer. Host threads that count at once each have a `counter` of their own. The
   // route's constants are in host memory.
   lane::Tally For(const Route& route, int64_t default_layer, Device device, const void* counter);
+
+  // For as long as the result is held, what a lane's ledger gains counts too. After For().
+  std::shared_ptr<void> Follow(const Route& route, int64_t default_layer,
+                               const lane::Word<uint64_t>* ledger);
 
   // Counts a call that has finished, if it is a route or an alignment. `plan` may be null.
   void Count(const kernels::Operator& op, kernels::Plan* plan, const Executor& executor);
@@ -60,6 +65,7 @@ class Load {
   std::map<Key, Tensor> tables_;
   std::map<int, Window> windows_;      // By GPU.
   std::map<Kind, RecentLoad> recent_;  // One for each that has a table.
+  std::map<Kind, Ledgers> ledgers_;    // For some of those.
   std::jthread periods_{[this](const std::stop_token& stop) { EndPeriods(stop); }};
 };
 

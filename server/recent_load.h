@@ -15,12 +15,9 @@ struct Arrangement {
   static Arrangement Of(const Route& route);
   bool operator==(const Arrangement&) const = default;
 
-  // Shared experts come after the others, and so are not counted, unless each rank has its own.
-  int64_t ids() const { return std::ssize(expert_of) + (shared_per_rank ? ranks : 0); }
-
   std::vector<int32_t> expert_of;  // Each slot's logical expert, or -1.
   int32_t experts = 0;
-  int32_t ranks = 0;  // Each has an equal run of the slots. 0 if the route does not tell.
+  int32_t ranks = 0;  // Each has a run of the slots. 0 if the route does not tell.
   bool shared_per_rank = false;
 };
 

@@ -103,6 +103,13 @@ void BindLane(nb::module_& module) {
              Raise(OnOpen(self,
                           [&](const Lane& lane) { return lane.Reply(output, ToStream(stream)); }));
            })
+      .def("count",
+           [](const HeldLane& self, const HeldPlan& plan, nb::handle array, uintptr_t stream) {
+             const Tensor ids = OrRaise(PyArrays::View("ids", array, Use::kReadInPlace));
+             Raise(OnOpen(self, [&](const Lane& lane) {
+               return lane.Count(*plan.value, ids, ToStream(stream));
+             }));
+           })
       .def("ticket",
            [](const HeldLane& self, int64_t source) {
              return OrRaise(OnOpen(self, [&](const Lane& lane) { return lane.Ticket(source); }));

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "lane/client/grid_team.cuh"
+#include "lane/protocol/count_call.h"
 #include "lane/protocol/merged_calls.h"
 #include "lane/protocol/source_calls.h"
 
@@ -13,6 +14,8 @@ constexpr int kWarps = 12;  // With more, two blocks would not have the register
 // Blocks take a microsecond to agree and to finish together, so a short copy has one.
 constexpr int64_t kMostBytesForOneBlock = 24 << 10;
 constexpr int64_t kBytesForABlock = 8 << 10;
+static_assert(CountCall{.routes = CountCall::kMostRoutesWhenShowing}.bytes() <=
+              kMostBytesForOneBlock);
 
 // Blocks that wait can keep the kernel that they wait for from starting: a cluster needs eight
 // empty multiprocessors side by side. So few may wait, and a larger copy has a launch of its own.
@@ -45,7 +48,7 @@ __global__ void __launch_bounds__(kWarps* kernels::kWarpSize, 2)
 cudaError_t LoadCallKernels() {
   return kernels::LoadKernels({}, CallKernel<SubmitCall>, CallKernel<WaitCall>,
                               CallKernel<ExpectCall>, CallKernel<MergeCall>, CallKernel<ReplyCall>,
-                              CallKernel<SendCall>, CallKernel<ReceiveCall>);
+                              CallKernel<SendCall>, CallKernel<ReceiveCall>, CallKernel<CountCall>);
 }
 
 template <class Call>
@@ -75,6 +78,7 @@ template cudaError_t LaunchCall(const WaitCall&, const kernels::Queue&);
 template cudaError_t LaunchCall(const ExpectCall&, const kernels::Queue&);
 template cudaError_t LaunchCall(const MergeCall&, const kernels::Queue&);
 template cudaError_t LaunchCall(const ReplyCall&, const kernels::Queue&);
+template cudaError_t LaunchCall(const CountCall&, const kernels::Queue&);
 template cudaError_t LaunchCall(const SendCall&, const kernels::Queue&);
 template cudaError_t LaunchCall(const ReceiveCall&, const kernels::Queue&);
 

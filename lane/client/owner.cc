@@ -1,7 +1,9 @@
 #include "lane/client/owner.h"
 
+#include "kernels/engine/call.h"
 #include "kernels/engine/tensor_memory.h"
 #include "lane/client/naming.h"
+#include "lane/protocol/count_call.h"
 
 namespace moeroute::lane {
 
@@ -45,7 +47,8 @@ absl::Status Owner::Attach(const LaneOptions& options) {
               .to_server = server_is_near ? Reach::kThisGpu : Reach::kEverybody,
               .header_on_gpu = data.device.is_cuda(),
               .falls_back_to_no_rows = options.on_timeout == OnTimeout::kInvalid,
-              .routes_in_line = device.is_cuda() && options.hidden_size != 0};
+              .routes_in_line = RoutesInLine(options)};
+  ASSIGN_OR_RETURN(totals_, end_->Allocate(layout_.ledger_bytes()));
   ASSIGN_OR_RETURN(counts_, CountReader::Open(*end_, &channel_.state->counts));
 
   // A late server may still be gathering into a merged lane's shared inputs.
@@ -155,7 +158,7 @@ absl::StatusOr<Route::Outputs> Owner::Finish(const SubmitCall* submit, Stream st
     if (end_->device().is_cuda() && !frame->plan->has_gate()) {
       ASSIGN_OR_RETURN(const kernels::Pipeline* const route, frame->Lower(&channel_.state->live));
       const std::optional<cudaError_t> small =
-          TryLaunchSmallStep(submit, wait, *route->select, route->groups, end_->queue(stream));
+          route->MayFuse() ? TryLaunchSmallStep(submit, wait, *route->select, route->groups, end_->queue(stream)) : std::nullopt;
       if (small) return End::Launched(*small);
     }
     if (submit != nullptr) RETURN_IF_ERROR(end_->Do(*submit, stream));
@@ -194,12 +197,14 @@ absl::StatusOr<Route::Outputs> Owner::FinishMerged(Stream stream) {
   MergeCall call = {.lane = StepChannel(), .gathering = {expected_}};
   const Frame* frame = nullptr;
   Route::Outputs outputs;
+  uncounted_.reset();
   if (request_) {
     ASSIGN_OR_RETURN(frame, layout_.FrameOf(*request_, block_size_));
     call.gathering = layout_.GatheringOf(*request_, *frame, expected_);
     call.gathering.inputs_on_gpu = memory_->terms.inputs_on_gpu != 0;
     call.output_bytes = frame->output_bytes;
     outputs = frame->call.out;
+    if (channel_.routes_in_line) uncounted_.emplace(uint32_t{request_->plan}, outputs.ids);
   }
   if (ring_.tokens.row_bytes != 0) {
     call.gathering.tokens = {ring_.tokens, channel_.outputs + layout_.output_bytes()};
@@ -225,10 +230,41 @@ absl::Status Owner::Reply(const Tensor& output, Stream stream) {
   ASSIGN_OR_RETURN(const Rows rows,
                    InputChecker{end_->device()}.CheckTokens(
                        "output", output, memory_->terms.shape.tokens, unreplied_->total_rows));
-  RETURN_IF_ERROR(
-      end_->DoInOrder(ReplyCall{channel_.state, rows, ring_.reply, *unreplied_}, stream));
+  RETURN_IF_ERROR(end_->InOrder(stream, [&] {
+    RETURN_IF_ERROR(end_->Do(ReplyCall{channel_.state, rows, ring_.reply, *unreplied_}, stream));
+    // Only now, when no source waits for it.
+    return uncounted_ ? AddToLedger(uncounted_->first, uncounted_->second, stream)
+                      : absl::OkStatus();
+  }));
   unreplied_.reset();
   return absl::OkStatus();
+}
+
+absl::Status Owner::AddToLedger(uint32_t plan, const Tensor& ids, Stream stream) const {
+  const int64_t start = layout_.ledger_start(plan);
+  CountCall call = {.state = channel_.state,
+                    .ids = kernels::IntegersOf(ids),
+                    .routes = kernels::Narrow(ids.size()),
+                    .experts = kernels::Narrow(layout_.ledger_start(plan + 1) - start),
+                    .totals = totals_.as<Counter>() + start};
+  if (call.routes > CountCall::kMostRoutesWhenShowing) {
+    RETURN_IF_ERROR(end_->Do(call, stream));
+    call.routes = 0;
+  }
+  call.shown = LedgerOf(channel_.mailbox) + start;
+  return end_->Do(call, stream);
+}
+
+absl::Status Owner::Count(uint32_t plan, Tensor ids, Stream stream) {
+  ASSIGN_OR_RETURN(const Held held, exclusive_.Enter());
+  kernels::Checker check(kernels::Checker::Tables::kTrust);
+  check.Matrix("ids", ids, kernels::kIdTypes, "[tokens, topk]");
+  check.That(ids.device == end_->device(), "ids must be on the lane's device (%s), got %s",
+             end_->device().ToString(), ids.device.ToString());
+  RETURN_IF_ERROR(check.status());
+  RETURN_IF_ERROR(kernels::CheckTensor({"ids", kernels::Role::kInput, &ids}));
+  if (!check.Routes(ids.rows(), ids.columns())) return check.status();
+  return end_->InOrder(stream, [&] { return AddToLedger(plan, ids, stream); });
 }
 
 }  // namespace moeroute::lane

@@ -24,6 +24,7 @@ class Owner {
   absl::StatusOr<Route::Outputs> Wait(Stream stream);
   absl::StatusOr<Route::Outputs> Run(uint32_t plan, const Route& inputs, Stream stream);
   absl::Status Reply(const Tensor& output, Stream stream);
+  absl::Status Count(uint32_t plan, Tensor ids, Stream stream);
   void GiveUp() const { memory_->mailbox.region.as<Mailbox>()->given_up.Put(1); }
   LaneStats stats() const { return counts_->Read(*memory_); }
 
@@ -42,6 +43,7 @@ class Owner {
   // Performs `submit` first, unless it is null.
   absl::StatusOr<Route::Outputs> Finish(const SubmitCall* submit, Stream stream);
   absl::StatusOr<Route::Outputs> FinishMerged(Stream stream);
+  absl::Status AddToLedger(uint32_t plan, const Tensor& ids, Stream stream) const;
   // Runs the frame if the wait before it has found no answer.
   absl::Status RunUnlessServed(const Frame& frame, Stream stream) const;
 
@@ -53,6 +55,7 @@ class Owner {
   memory::Region inputs_;
   char* servers_inputs_ = nullptr;  // Null if the server reads inputs_.
   memory::Region outputs_;          // The answer slot's copy, and then the hidden states.
+  memory::Region totals_;           // What the ledger is a copy of.
   std::thread::id outputs_thread_;
   std::vector<RingPair> rings_;
   RingLayout ring_;
@@ -62,6 +65,7 @@ class Owner {
   BlockSize block_size_;              // Likewise.
   Sources expected_;                  // In the open step.
   std::optional<Sources> unreplied_;  // In the last step that was waited for.
+  std::optional<std::pair<uint32_t, Tensor>> uncounted_;  // Its plan and ids, for the reply to count.
 };
 
 }  // namespace moeroute::lane

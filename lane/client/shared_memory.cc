@@ -69,8 +69,8 @@ absl::StatusOr<std::shared_ptr<SharedMemory>> SharedMemory::Create(const Layout&
   shared->placement = std::move(placement);
   shared->data = std::move(data);
   RETURN_IF_ERROR(Start(shared->data, DataHeader()));
-  ASSIGN_OR_RETURN(shared->mailbox, memory::CreateHost(sizeof(Mailbox)));
-  RETURN_IF_ERROR(Start(shared->mailbox, Mailbox{LayoutVersion()}));
+  ASSIGN_OR_RETURN(shared->mailbox, memory::CreateHost(layout.mailbox_bytes()));
+  RETURN_IF_ERROR(Start(shared->mailbox, Mailbox{LayoutVersion(), RoutesInLine(options)}));
 
   Terms& terms = shared->terms;
   ASSIGN_OR_RETURN(terms, TermsOf(layout, options));

@@ -47,6 +47,11 @@ struct SharedMemory {
   std::unique_ptr<Lifeline> lifeline;  // An exchange's.
 };
 
+// An exchange on a GPU waits for no answer, so its server may miss a step altogether.
+inline bool RoutesInLine(const LaneOptions& options) {
+  return options.device.is_cuda() && options.hidden_size != 0;
+}
+
 // Refuses options that no lane with this layout can have.
 absl::Status CheckOptions(const Layout& layout, const LaneOptions& options);
 

@@ -52,6 +52,7 @@ absl::Status Layout::Add(const std::shared_ptr<kernels::Plan>& plan) {
   kernels::FieldList fields = FieldsOf(*route);
   layers_.push_back(kernels::Narrow(route->layer >= 0 ? route->layer : std::ssize(plans_)));
   block_sizes_.push_back(route->block_size);
+  ledger_starts_.push_back(ledger_starts_.back() + kernels::CountedIds(*route));
   const InputShapes& shapes = shapes_.emplace_back(ShapesOf(fields));
   plans_.push_back(plan);
   if (const Tensor& states = route->hidden_states; states.given())

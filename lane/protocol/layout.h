@@ -60,6 +60,10 @@ class Layout {
   int64_t output_bytes() const { return output_bytes_; }
   int64_t outputs_offset() const { return kInputsOffset + input_bytes_; }
   int64_t bytes() const { return outputs_offset() + output_bytes_; }
+  // Where a plan's words begin in the ledger. One past the last plan gives its size.
+  int64_t ledger_start(size_t plan) const { return ledger_starts_[plan]; }
+  int64_t ledger_bytes() const { return ledger_starts_.back() * int64_t{sizeof(Counter)}; }
+  int64_t mailbox_bytes() const { return int64_t{sizeof(Mailbox)} + ledger_bytes(); }
   int64_t max_tokens() const { return max_tokens_; }
   const Plans& plans() const { return plans_; }
   const InputShapes& shapes(size_t plan) const { return shapes_[plan]; }
@@ -94,6 +98,7 @@ class Layout {
   std::vector<InputShapes> shapes_;
   std::vector<int32_t> layers_;
   std::vector<int64_t> block_sizes_;
+  std::vector<int64_t> ledger_starts_ = {0};
   int64_t max_tokens_ = 0;  // Of a step.
   int32_t sources_ = 0;
   RingShape ring_shape_;

@@ -71,9 +71,11 @@ struct Expectation {
   std::array<Word<Source>, kMaxSources> sources;
 };
 
-// In host memory, where the server polls it.
+// In host memory, where the server polls it. The ledger follows it: for each plan, a word for each
+// id, with the routes there that the owner has counted.
 struct Mailbox {
   uint64_t version = 0;
+  uint64_t owner_counts = 0;  // Not 0 if the ledger has every step, and so the server counts none.
   alignas(kCacheLine) Word<Request> request;
   Word<uint64_t> abandoned;  // One more than the request whose sources are no longer awaited.
   Word<uint64_t> paused;     // Not 0 while the server must not route.
@@ -82,6 +84,10 @@ struct Mailbox {
   alignas(kCacheLine) Expectation expectation;
   alignas(kCacheLine) Word<uint64_t> fallbacks_seen;  // By this server or an earlier one.
 };
+
+inline Word<uint64_t>* LedgerOf(Mailbox* mailbox) {
+  return reinterpret_cast<Word<uint64_t>*>(mailbox + 1);
+}
 
 // The start of a lane's data buffer. The inputs and the answer slot follow it.
 struct DataHeader {

@@ -59,7 +59,10 @@ absl::Status ServedLane::Attach() {
   }
   RETURN_IF_ERROR(details_.mailbox.Slice("the mailbox", 0, sizeof(mailbox().version)).status());
   RETURN_IF_ERROR(CheckVersion("the mailbox", mailbox().version, "the server's"));
-  RETURN_IF_ERROR(details_.mailbox.Slice("the mailbox", 0, sizeof(Mailbox)).status());
+  RETURN_IF_ERROR(details_.mailbox.Slice("the mailbox", 0, layout.mailbox_bytes()).status());
+  if (mailbox().owner_counts != 0) {
+    for (Tally& tally : details_.tallies) tally.experts = 0;
+  }
   RETURN_IF_ERROR(data.Slice("the lane's data", 0, layout.bytes()).status());
 
   ASSIGN_OR_RETURN(char* const start, AddressOf(data));
@@ -188,6 +191,10 @@ bool ServedLane::Serve(Request request) {
   return true;
 }
 
+const Word<uint64_t>* ServedLane::Ledger(size_t plan) const {
+  return LedgerOf(&mailbox()) + details_.layout.ledger_start(plan);
+}
+
 void ServedLane::CountFallbacks() {
   const uint64_t total = mailbox().fallbacks.Load();
   const uint64_t fresh = total - mailbox().fallbacks_seen.Load();
@@ -226,6 +233,7 @@ void ServedLane::TakeBack(const LentLane& lent) {
 absl::Status ServedLane::StoreJob(Request request) {
   ASSIGN_OR_RETURN(const Frame* const frame, details_.layout.FrameOf(request));
   ASSIGN_OR_RETURN(const kernels::Pipeline* const pipeline, frame->Lower(nullptr));
+  if (!pipeline->MayFuse()) return absl::OkStatus();
   const std::vector<char> job =
       MakeJob(request, *pipeline->select, pipeline->groups,
               details_.tallies[request.plan].WithOutputs(frame->call.out), queue_.gpu);

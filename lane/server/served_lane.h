@@ -58,6 +58,11 @@ class ServedLane {
   // Serves the request that the kernel could not, and stores that step's job.
   void TakeBack(const LentLane& lent);
 
+  // A word for each of the plan's CountedIds(), which any thread may read.
+  const Word<uint64_t>* Ledger(size_t plan) const;
+  // It goes before the lane's memory does.
+  void Hold(std::shared_ptr<void> object) { details_.held.push_back(std::move(object)); }
+
   // Its last request.
   std::chrono::steady_clock::time_point seen_at() const { return seen_at_; }
   // How long its client waits.

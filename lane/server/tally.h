@@ -30,7 +30,7 @@ struct Tally {
   MOEROUTE_SHARED void Count(int thread, int threads) const {
     if (counters == nullptr) return;
     uint32_t aligned = 0;
-    for (int route = thread; route < routes && experts > 0; route += threads) {
+    for (int route = thread; route < routes && (experts > 0 || aligns_every_id); route += threads) {
       const int32_t id = ids.Below(INT32_MAX, route);
       if (id >= 0 && id < experts) Add(kExperts + id, 1);
       aligned += id >= 0 && aligns_every_id;

@@ -197,10 +197,7 @@ def test_the_server_counts_the_load(deployment, embedded, tmp_path):
         generate([attention])
         tokens = sum(len(prompt) + TOKENS - 1 for prompt in PROMPTS[0])
         routes = tokens * model.CONFIG["num_experts_per_tok"]
-        dense, *counted = (load() - before).sum(1).tolist()
-        # A GPU's FFN worker does not wait for the server, which may therefore miss a step.
-        least = 1 if HAS_GPU else routes
-        assert (dense, [least <= each <= routes for each in counted]) == (0, [True, True])
+        assert (load() - before).sum(1).tolist() == [0, routes, routes]
         with urllib.request.urlopen(f"http://{metrics}/metrics") as page:
             assert 'layer="2"' in page.read().decode()
 

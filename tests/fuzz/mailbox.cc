@@ -63,7 +63,7 @@ bool Run(std::string_view input) {
     details.tallies.push_back(metrics.load.For(std::get<Route>(plan->Prototype()),
                                                std::ssize(details.tallies), {}, &metrics));
   }
-  details.mailbox = HeapBuffer(sizeof(lane::Mailbox))->region;
+  details.mailbox = HeapBuffer(details.layout.mailbox_bytes())->region;
   details.data = HeapBuffer(details.layout.bytes())->region;
   details.mailbox.as<lane::Mailbox>()->version = lane::LayoutVersion();
   std::vector regions = {details.mailbox, details.data};

@@ -39,7 +39,7 @@ class Mailbox : public testing::Test {
   ServerProcess server_{"cpu"};
   RawClient client_{server_.unix_address};
   const Route prototype_ = {.config = {8, 2}, .logits = MatrixOf(8, {}), .block_size = 2};
-  memory::Shareable mailbox_ = OrDie(memory::CreateHost(sizeof(lane::Mailbox)));
+  memory::Shareable mailbox_ = OrDie(memory::CreateHost(sizeof(lane::Mailbox) + 64));
   memory::Shareable data_ = OrDie(memory::CreateHost(4096));
   v1::OpenLaneRequest request_;
   uint32_t sequence_ = 0;

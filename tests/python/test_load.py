@@ -74,6 +74,25 @@ def test_it_follows_the_experts_from_one_placement_to_the_next(served, device, w
         ]
 
 
+def test_steps_that_a_client_routes_itself_can_be_counted(served, device):
+    router, address = served
+    plans = [router.plan(CONFIG), router.plan(CONFIG, **SIZES, **PLACEMENT)]
+    for tokens in (1, 2000):  # The second lane takes over the first one's layers.
+        ids = torch.tensor([[5, 1], [0, -1], [6, 3]], device=device).repeat(tokens, 1)
+        with router.lane(plans, max_tokens=1, device=ids.device) as lane:
+            lane.count(plans[1], ids)
+            lane.count(plans[1], ids[:1].int())
+            with pytest.raises(ValueError, match=r"ids\.dtype must be one of"):
+                lane.count(plans[0], ids.float())
+    assert [each["recent_load"] for each in layers(address)] == [[0] * 4, [4004, 2003, 2001, 0]]
+
+
+def test_ranks_may_hold_unequal_runs(served):
+    router, address = served
+    router.route(CONFIG, LOGITS, ep_size=3)
+    assert layers(address)[0]["recent_rank_load"] == [5, 1, 0]
+
+
 def test_each_ranks_shared_expert_is_left_out(served):
     router, address = served
     router.route(CONFIG, LOGITS, ep_size=2, ep_rank=1, num_shared_experts=1, shared_per_rank=True)

@@ -1,6 +1,7 @@
 """Lane mode goes on whatever the server does."""
 
 import contextlib
+import json
 import socket
 import time
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 import moeroute
-from moeroute import vllm_plugin
+from moeroute import _native, vllm_plugin
 from moeroute.vllm_plugin import _lanes
 
 GROUPS = {"use_grouped_topk": True, "num_expert_group": 8, "topk_group": 3}
@@ -145,3 +146,14 @@ def test_a_bad_setting_is_refused_at_the_start(model, monkeypatch, name, value, 
     monkeypatch.setenv(name, value)
     with pytest.raises(ValueError, match=f"{name} must be {rule}"):
         model("lane")
+
+
+def test_steps_too_large_for_the_lane_are_counted(model, lane_address):
+    lanes = model("lane")
+    layer = lanes.layer()
+    with moeroute.serve(lane_address):
+        chosen = [lanes.run(layer, torch.randn(rows, 64))[1] for rows in (500, 5, 129)]
+        assert step(lanes, layer) == {"lanes": {"served": 2, "fallbacks": 0}}
+        (counted,) = json.loads(_native.activity(lane_address, ["", "", ""]))["layers"]
+    at_least = torch.cat(chosen).flatten().bincount(minlength=64)
+    assert (torch.tensor(counted["recent_load"]) >= at_least).all()

@@ -107,6 +107,10 @@ class Lane:
         """Sends an exchange's sources their rows of `output`, which is like `hidden_states`."""
         self._native.reply(output, self._stream())
 
+    def count(self, plan: Plan, ids: Array) -> None:
+        """Adds the `ids` of a step that was routed without the lane to the server's load."""
+        self._native.count(_native_of(plan), ids, self._stream())
+
     def give_up(self) -> None:
         """From any thread: no `wait`, begun or to come, waits for a source any longer."""
         self._native.give_up()

@@ -137,6 +137,11 @@ class Lanes:
         lane: Lane = self._lanes[dbo_current_ubatch_id()]
         return lane.route(plan, logits, **inputs)
 
+    def count(self, layer: Layer, ids: Tensor) -> None:
+        """For a step that was routed locally."""
+        if (plan := self._plans.get(layer)) is not None:
+            self._lanes[dbo_current_ubatch_id()].count(plan, ids)
+
     def why_local(self, layer: Layer) -> str:
         return self._why_closed or self._refused.get(layer, "")
 

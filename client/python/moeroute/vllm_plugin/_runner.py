@@ -150,6 +150,8 @@ class Service:
         if self.mode == "lane" and (routes := self._lanes_for(logits).route(layer, logits, inputs)):
             return routes.weights, routes.ids
         ours = Topk(*layer.route(logits, inputs)[:2])
+        if self.mode == "lane":
+            self._lanes_for(logits).count(layer, ours.ids)
         if self.mode != "shadow":
             return ours
         theirs = stock()
