@@ -47,8 +47,11 @@ def main() -> None:
         "Router.topk_sigmoid": lambda: router.topk_sigmoid(logits, bias, topk=8),
         "Router.route": lambda: router.route(config, logits, bias, block_size=64),
     }
+    print("Microseconds in inference mode, and outside it")
     for name, call in calls.items():
-        print(f"{name:32} {time_host(call):5.1f} us")
+        with torch.inference_mode():
+            inside = time_host(call)
+        print(f"{name:32} {inside:5.1f} {time_host(call):5.1f}")
 
 
 if __name__ == "__main__":

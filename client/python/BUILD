@@ -29,6 +29,7 @@ SOURCES = glob([
         deps = [
             "//client",
             "//kernels/compare",
+            "//kernels/config",
             "//server",
             "@conda//:nanobind_" + abi,
         ],

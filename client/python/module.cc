@@ -19,6 +19,7 @@
 #include "client/python/torch_ops.h"
 #include "client/router.h"
 #include "kernels/compare/compare.h"
+#include "kernels/config/model_families.h"
 #include "server/server.h"
 #include "transport/fork_guard.h"
 #include "transport/link.h"
@@ -75,7 +76,8 @@ void BindRouter(nb::module_& module) {
             Route& op = call.route();
             const Tensor& gate = op.gate_weight;
             const DType usual = gate.given() ? gate.dtype : DType::kFloat32;
-            const int64_t experts = std::clamp<int64_t>(op.config.num_experts, 0, INT32_MAX);
+            const int64_t experts = std::clamp<int64_t>(op.config.num_experts, 0, INT32_MAX / 2) +
+                std::clamp<int64_t>(op.config.num_shared_logits, 0, INT32_MAX / 2);
             (gate.given() ? op.hidden_states : op.logits) =
                 Tensor::Matrix(dtype.is_none() ? usual : ToDType("dtype", dtype), 0,
                                gate.given() ? gate.columns() : experts);
@@ -166,8 +168,8 @@ void BindTools(nb::module_& module) {
       "implement_torch_op",
       [](const std::string& library, const std::string& name, const std::string& operation,
          const decltype(TorchOp::arguments)& arguments, const decltype(TorchOp::derived)& derived,
-         const std::vector<std::string>& results) {
-        Raise(ImplementTorchOp(library, {name, operation, arguments, derived, results}));
+         const std::vector<std::string>& results, bool as_vllm) {
+        Raise(ImplementTorchOp(library, {name, operation, arguments, derived, results, as_vllm}));
       });
 }
 
@@ -186,6 +188,13 @@ NB_MODULE(_native, module) {
         return FromConfig(OrRaise(RouterConfig::FromFile({path.c_str(), path.size()}, layer)));
       },
       nb::arg("path"), nb::arg("layer").none());
+  module.def(
+      "parse_config",
+      [](std::string_view json, std::optional<int64_t> layer) {
+        return FromConfig(OrRaise(RouterConfig::FromJson(json, layer)));
+      },
+      nb::arg("json"), nb::arg("layer").none());
+  module.def("model_table", kernels::FamiliesInMarkdown);
 }
 
 }  // namespace moeroute::python

@@ -38,7 +38,18 @@ struct Resolved {
   std::vector<Argument> arguments;
   std::vector<Derived> derived;
   std::vector<int> results;
+  kernels::PipelineEdit edit = nullptr;
 };
+
+void SelectAsVllm(kernels::Pipeline& pipeline) {
+  kernels::SelectArgs& select = *pipeline.select;
+  select.zeroes_padding = true;
+  // For more experts it has its kernel for several groups.
+  if (select.grouped && select.groups == 1 && select.experts <= 1024) {
+    select.grouped = false;
+    select.masks_non_finite = true;
+  }
+}
 
 std::array<const Resolved*, kMaxOps> resolved_ops;
 
@@ -94,6 +105,9 @@ absl::Status RunBoxed(const Resolved& resolved, Value* stack) {
       Set(fields[place],
           dimension < 0 ? static_cast<int64_t>(source.dtype) : source.shape[dimension]);
   }
+  // A route's expert count was derived from the width of its logits, which may have more.
+  if (auto* const route = std::get_if<Route>(&call.op()))
+    route->config.num_experts -= std::max<int64_t>(route->config.num_shared_logits, 0);
   const CallOptions options = call.options();
   // torch's graphs share their temporary memory. The engine would keep a block for each, and vLLM
   // captures thousands.
@@ -103,7 +117,7 @@ absl::Status RunBoxed(const Resolved& resolved, Value* stack) {
     ASSIGN_OR_RETURN(TorchAbi::Array array, TorchAbi::Make(nullptr, "scratch", room));
     return std::shared_ptr<void>(std::shared_ptr<void>(std::move(array)), room.data);
   };
-  RETURN_IF_ERROR(kernels::Run(call.op(), options, lend));
+  RETURN_IF_ERROR(kernels::Run(call.op(), options, lend, resolved.edit));
   for (const int result : resolved.results) {
     if (call.array(fields[result])) continue;
     const Tensor none = Tensor::Vector(DType::kInt32, 0, nullptr, options.device);
@@ -156,6 +170,7 @@ absl::Status ImplementTorchOp(const std::string& library, const TorchOp& op) {
     resolved->derived.push_back({place_of(field), argument, dimension});
   for (const std::string& field : op.results) resolved->results.push_back(place_of(field));
   RETURN_IF_ERROR(status);
+  if (op.as_vllm) resolved->edit = SelectAsVllm;
   *slot = resolved.release();
   return TorchAbi::Implement(op.name, kKernels[slot - resolved_ops.begin()]);
 }

@@ -19,6 +19,7 @@ struct TorchOp {
   std::vector<std::tuple<std::string, int, int>> derived;
   // Fields. One that the call does not produce is an empty int32 vector.
   std::vector<std::string> results;
+  bool as_vllm = false;  // Its selection follows vLLM's kernels where their rules are not ours.
 };
 
 // `library` is as in TorchAbi::Open(). Needs the GIL.

@@ -26,7 +26,7 @@ def test_afd(options):
 
 
 @pytest.mark.parametrize(
-    "page", ["README", "docs/python", "docs/pytorch", "docs/lanes", "docs/balancing"]
+    "page", ["README", "docs/python", "docs/pytorch", "docs/lanes", "docs/balancing", "docs/models"]
 )
 def test_the_manuals_programs_run(page, start_server, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path))

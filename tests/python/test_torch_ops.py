@@ -114,6 +114,42 @@ def test_vllms_argument_order(device):
     assert lists(outputs[:3]) == lists(ops.topk_softmax(logits, topk=3))
 
 
+def test_vllms_scatter_idx(device):
+    ids, expert_map = (
+        torch.tensor(each, dtype=torch.int32, device=device)
+        for each in ([[2, 0], [-1, 3]], [-1, -1, 1, 0])
+    )
+    *aligned, scatter_idx = (ids.new_empty(size) for size in (8, 4, 1, (4, 1)))
+    vllm_ops.moe_align_block_size(ids, 4, 2, *aligned, None, scatter_idx)
+    assert scatter_idx.tolist() == [[0], [1], [-1], [3]]
+    vllm_ops.moe_align_block_size(ids, 4, 2, *aligned, expert_map, scatter_idx)
+    assert scatter_idx.tolist() == [[0], [-1], [-1], [3]]
+    with pytest.raises(RuntimeError, match="scatter_idx must be int32, with an element for each"):
+        vllm_ops.moe_align_block_size(ids, 4, 2, *aligned, None, scatter_idx[1:])
+
+
+def test_vllms_padding_rows_have_no_weight(device):
+    (logits, bias, padding), _ = arguments_of("topk_sigmoid", device)
+    flat = ops.topk_sigmoid(logits, topk=3)
+    vllm_ops.topk_sigmoid(*flat, logits, True, bias, 2.5, padding)
+    for weights, ids, *_ in (flat, vllm_ops.grouped_topk(logits, 4, 2, 3, True, 1, bias, 1, padding)):
+        assert torch.equal(weights == 0, padding[:, None].expand(-1, 3))
+        assert torch.equal(ids == -1, weights == 0)
+
+
+@pytest.mark.parametrize(
+    ("renormalize", "weights"),
+    [(True, [[1, 1, 0], [1 / 3] * 3]), (False, [[1, 1, 0], [0] * 3])],
+)
+def test_vllms_one_group_fills_up_with_logits_that_are_not_finite(renormalize, weights, device):
+    nan, inf = torch.nan, torch.inf
+    logits = torch.tensor([[inf, nan, 0, -inf, 0], [nan, inf, nan, -inf, nan]], device=device)
+    bias = torch.tensor([9.0, 9, -2, 9, -1], device=device)
+    routes = vllm_ops.grouped_topk(logits, 1, 1, 3, renormalize, 2, bias, 1)
+    assert routes[1].tolist() == [[4, 2, 0], [0, 1, 2]]
+    torch.testing.assert_close(routes[0].cpu(), torch.tensor(weights).float())
+
+
 def whole_layer(logits, bias):
     routes = ops.route(logits, bias, **GROUPS, scoring_func="sigmoid", block_size=4)
     return (

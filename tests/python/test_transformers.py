@@ -1,157 +1,177 @@
-"""`route` against the routers of Hugging Face transformers, configured from the same file."""
+"""Every MoE model of Hugging Face transformers: its config, its routers, and `use`."""
 
-import importlib
+import copy
 import json
+import re
 from pathlib import Path
 
 import pytest
+import their_routers
 import torch
 import transformers
 
 import moeroute
+import moeroute.transformers
+from moeroute import _native
 
-# model_type: the module that implements it, and its router.
-ROUTERS = {
-    "deepseek_v2": ("deepseek_v2", "DeepseekV2TopkRouter"),
-    "deepseek_v3": ("deepseek_v3", "DeepseekV3TopkRouter"),
-    "deepseek_v32": ("deepseek_v32", "DeepseekV32TopkRouter"),
-    "deepseek_v4": ("deepseek_v4", "DeepseekV4TopKRouter"),
-    "glm4_moe": ("glm4_moe", "Glm4MoeTopkRouter"),
-    "glm4_moe_lite": ("glm4_moe_lite", "Glm4MoeLiteTopkRouter"),
-    "glm_moe_dsa": ("glm_moe_dsa", "GlmMoeDsaTopkRouter"),
-    "gpt_oss": ("gpt_oss", "GptOssTopKRouter"),
-    "granitemoe": ("granitemoe", "GraniteMoeTopKRouter"),
-    "kimi_k2": ("deepseek_v3", "DeepseekV3TopkRouter"),
-    "kimi_linear": ("kimi_linear", "KimiLinearTopkRouter"),
-    "llama4_text": ("llama4", "Llama4Router"),
-    "minimax_m2": ("minimax_m2", "MiniMaxM2TopKRouter"),
-    "mixtral": ("mixtral", "MixtralTopKRouter"),
-    "nemotron_h": ("nemotron_h", "NemotronHTopkRouter"),
-    "olmoe": ("olmoe", "OlmoeTopKRouter"),
-    "qwen2_moe": ("qwen2_moe", "Qwen2MoeTopKRouter"),
-    "qwen3_moe": ("qwen3_moe", "Qwen3MoeTopKRouter"),
-    "qwen3_next": ("qwen3_next", "Qwen3NextTopKRouter"),
+PACKAGES = their_routers.moe_packages()
+REFUSED = {
+    "doge": "dense model",
+    "nllb_moe": "capacity limits",
+    "switch_transformers": "capacity limits",
+    "vitpose_backbone": "whose router is known",  # It has experts, and no router.
 }
-TOKENS, HIDDEN, VOCABULARY = 512, 64, 100
-
-
-def deepseek(experts, topk, scale, groups=1, kept=1):
-    return {
-        "n_routed_experts": experts,
-        "num_experts_per_tok": topk,
-        "routed_scaling_factor": scale,
-        "n_group": groups,
-        "topk_group": kept,
-    }
-
-
-def plain(experts, topk, name="num_local_experts"):
-    return {name: experts, "num_experts_per_tok": topk}
-
-
-# The routing fields of released models. What is left out must get the same default in both.
-MODELS = {
-    "deepseek_v2": {**deepseek(160, 6, 16.0, 8, 3), "topk_method": "group_limited_greedy"},
-    "deepseek_v3": deepseek(256, 8, 2.5, 8, 4),
-    "deepseek_v32": deepseek(256, 8, 2.5, 8, 4),
-    "deepseek_v4": {
-        **plain(256, 6, "n_routed_experts"),
-        "routed_scaling_factor": 1.5,
-        "num_hash_layers": 3,
-        "num_hidden_layers": 43,
-    },
-    "glm4_moe": deepseek(160, 8, 2.5),
-    "glm4_moe_lite": deepseek(64, 4, 1.8),
-    "glm_moe_dsa": deepseek(256, 8, 2.5),
-    "gpt_oss": plain(32, 4),
-    "granitemoe": plain(32, 8),
-    "kimi_k2": deepseek(384, 8, 2.827),
-    "kimi_linear": {
-        "num_experts": 896,
-        "num_experts_per_token": 16,
-        "num_expert_group": 1,
-        "topk_group": 1,
-        "routed_scaling_factor": 1.0,
-    },
-    "llama4_text": plain(16, 1),
-    "minimax_m2": plain(256, 8),
-    "mixtral": plain(8, 2),
-    "nemotron_h": deepseek(512, 22, 5.0),
-    "olmoe": plain(64, 8, "num_experts"),
-    "qwen2_moe": plain(60, 4, "num_experts"),
-    "qwen3_moe": {**plain(128, 8, "num_experts"), "norm_topk_prob": True},
-    "qwen3_next": plain(512, 10, "num_experts"),
-}
+# Their routers leave the scale to the block that calls them.
+SCALED_LATER = ("beam", "laguna", "minimax_m3_vl", "step3p7")
+NO_STAND_IN = ("jetmoe", "zaya")
 
 
 def pytest_generate_tests(metafunc):
-    models = {name: json.dumps({"model_type": name, **fields}) for name, fields in MODELS.items()}
-    if folder := metafunc.config.getoption("--model-configs"):
-        models |= {path.stem: path.read_text() for path in sorted(Path(folder).glob("*.json"))}
-    metafunc.parametrize("text", models.values(), ids=models)
+    if "path" in metafunc.fixturenames:
+        folder = metafunc.config.getoption("--model-configs")
+        absent = pytest.param(None, marks=pytest.mark.skip(reason="needs --model-configs FOLDER"))
+        paths = sorted(Path(folder).glob("*.json")) if folder else [absent]
+        metafunc.parametrize("path", paths, ids=lambda path: path and path.stem)
 
 
-def their_router(fields, *, hashed):
-    kind = fields.pop("model_type")
-    package, name = ROUTERS[kind]
-    config = transformers.CONFIG_MAPPING[kind if kind in transformers.CONFIG_MAPPING else package](
-        **fields
-    )
-    config.hidden_size, config.vocab_size = HIDDEN, VOCABULARY
-    module = importlib.import_module(f"transformers.models.{package}.modeling_{package}")
-    router = getattr(module, "DeepseekV4HashRouter" if hashed else name)(config).requires_grad_(
-        False
-    )
-    for parameter in router.parameters():
-        parameter.normal_(std=HIDDEN**-0.5)
-    return router
+def layers_with_routers(fields, count):
+    configs = {}
+    for layer in range(count):
+        try:
+            configs[layer] = moeroute.RouterConfig.from_dict(fields, layer)
+        except ValueError as error:
+            if "which has no router" not in str(error):
+                raise
+    return configs
 
 
-def dense(logits, weights, ids):
-    return torch.zeros_like(logits).scatter(1, ids.long(), weights)
-
-
-def run_theirs(router, kind, config):
-    """Returns the logits, every expert's weight, and the arrays that we need beside the logits."""
-    hidden = torch.randn(TOKENS, HIDDEN)
-    if kind == "llama4_text":
-        weights, logits = router(hidden)
-        return logits, weights, {}
-    if kind == "granitemoe":
-        ids, weights, logits = router(hidden)
-        return logits, dense(logits, weights, ids), {}
-    arrays, arguments = {}, []
-    if config.hash_routing:
-        router.tid2eid.copy_(torch.rand(VOCABULARY, config.num_experts).argsort()[:, : config.topk])
-        arrays = {"input_ids": torch.randint(VOCABULARY, (TOKENS,)), "tid2eid": router.tid2eid}
-        arguments = [arrays["input_ids"]]
-    elif kind == "minimax_m2":
-        arrays["bias"] = torch.randn(config.num_experts) / 10
-        arguments = [arrays["bias"]]
-    elif hasattr(router, "e_score_correction_bias"):
-        arrays["bias"] = router.e_score_correction_bias.normal_(std=0.1)
-    logits, weights, ids = router(hidden, *arguments)
-    return logits, dense(logits, weights, ids), arrays
-
-
-def test_same_experts_and_weights(text, device, tmp_path):
-    (tmp_path / "config.json").write_text(text)
-    fields = json.loads(text)
-    fields = fields.get("text_config", fields)
-    kind = fields["model_type"]
-    if not any("expert" in name for name in fields):
-        with pytest.raises(ValueError, match="dense model"):
-            moeroute.RouterConfig.from_file(tmp_path)
-        return
-    for layer in [None, 0] if kind == "deepseek_v4" else [None]:
+def expect_their_routers(fields, text, device):
+    """Gives one router of each kind that the model has."""
+    package = type(text).__module__.split(".")[-2]
+    routers = their_routers.routers_of(text)
+    configs = layers_with_routers(fields, max(routers) + 1)
+    assert list(configs) == list(routers)
+    kinds = {config: routers[layer] for layer, config in configs.items()}
+    for config, router in kinds.items():
         torch.manual_seed(0)
-        config = moeroute.RouterConfig.from_file(tmp_path, layer)
-        logits, expected, arrays = run_theirs(
-            their_router(dict(fields), hashed=layer == 0), kind, config
-        )
-        routes = moeroute.local().route(
-            config, logits.to(device), **{name: array.to(device) for name, array in arrays.items()}
-        )
-        actual = dense(logits, routes.weights.cpu(), routes.ids.cpu())
+        their_routers.fill(router, device)
+        logits, expected, arrays = their_routers.run(router, text.hidden_size, config.num_experts)
+        routes = moeroute.local().route(config, logits, **arrays)
+        actual = their_routers.dense(logits, routes.weights, routes.ids)
+        if package in SCALED_LATER:
+            expected *= config.routed_scaling_factor
+        elif package == "openai_privacy_filter":
+            expected *= config.topk
+        elif package == "zaya":
+            actual[:, -1] = 0
         assert torch.equal(actual != 0, expected != 0)
         torch.testing.assert_close(actual, expected, atol=1e-5, rtol=0)
+    return {routers[layer]: layer for layer in configs if routers[layer] in kinds.values()}
+
+
+def model_of(text, routers):
+    """As much of a model as `use` needs."""
+    model = torch.nn.Module()
+    model.config = text
+    model.layers = torch.nn.ModuleDict(
+        {str(layer): torch.nn.ModuleDict({"gate": router}) for router, layer in routers.items()}
+    )
+    return model
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+def test_every_model_type(package, device):
+    whole, text = their_routers.config_of(package, PACKAGES[package])
+    if package in REFUSED:
+        with pytest.raises(ValueError, match=REFUSED[package]):
+            moeroute.RouterConfig.from_dict(whole.to_dict())
+        return
+    fields = (text if package in their_routers.FIELDS else whole).to_dict()
+    routers = expect_their_routers(fields, text, device)
+    ours = moeroute.RouterConfig.from_dict(fields)
+    if package not in their_routers.FIELDS:
+        assert moeroute.RouterConfig.from_dict({"model_type": text.model_type}) == ours
+    if package in NO_STAND_IN:
+        with pytest.raises(ValueError, match="a router that moeroute can stand in for"):
+            moeroute.transformers.use(model_of(text, routers))
+        return
+
+    def results():
+        torch.manual_seed(1)
+        return [their_routers.run(each, text.hidden_size, ours.num_experts)[1] for each in routers]
+
+    expected = results()
+    with moeroute.transformers.use(model_of(text, routers)):
+        assert all({"forward", "route_tokens_to_experts"} & set(vars(each)) for each in routers)
+        torch.testing.assert_close(results(), expected, atol=2e-5, rtol=0)
+
+
+def test_a_real_file(path):
+    fields = json.loads(path.read_text())
+    if "expert" not in path.read_text():
+        with pytest.raises(ValueError, match="dense model"):
+            moeroute.RouterConfig.from_file(path)
+        return
+    assert moeroute.RouterConfig.from_file(path) == moeroute.RouterConfig.from_dict(fields)
+    inner = fields.get("text_config", fields.get("language_config", {}))
+    known = [each for each in (fields, inner) if each.get("model_type") in PACKAGES.values()]
+    if not known:
+        pytest.skip("it is read, but this transformers does not have its type")
+    # transformers refuses some files' values of these, which have no bearing on a router.
+    other = re.compile("hidden_act|lora_rank|rope_parameters|qk_.*_dim")
+    theirs = {key: each for key, each in known[0].items() if not other.search(key)}
+    config = transformers.CONFIG_MAPPING[theirs["model_type"]].from_dict(copy.deepcopy(theirs))
+    expect_their_routers(fields, their_routers.language_part(config), "cpu")
+
+
+def test_the_docs_list_the_table():
+    table = _native.model_table()
+    assert table in (Path(__file__).parents[2] / "docs/models.md").read_text(), f"Write:\n{table}"
+
+
+def test_from_dict_takes_only_a_dict():
+    with pytest.raises(ValueError, match=r"as from config\.to_dict\(\), got MixtralConfig"):
+        moeroute.RouterConfig.from_dict(transformers.MixtralConfig())
+
+
+def small_model(kind="deepseek_v3", **fields):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 3}
+    if kind == "deepseek_v3":
+        fields |= {"n_routed_experts": 32, "moe_intermediate_size": 8, "first_k_dense_replace": 1}
+    config = transformers.AutoConfig.for_model(
+        kind, **sizes, **fields, num_attention_heads=2, num_key_value_heads=2, initializer_range=0.2
+    )
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+@pytest.mark.parametrize("served", [False, True], ids=["local", "served"])
+def test_a_whole_model_keeps_its_tokens_and_its_gradients(served, device, tmp_path):
+    model, prompt = small_model().to(device), torch.arange(2, 12, device=device).view(2, 5)
+
+    def results():
+        model.zero_grad()
+        model(prompt, labels=prompt).loss.backward()
+        tokens = model.generate(prompt, max_new_tokens=4, do_sample=False)
+        return tokens, [each.grad for each in model.parameters()]
+
+    expected = results()
+    with moeroute.serve(f"unix:{tmp_path}/s") as server:
+        (address,) = server.addresses
+        handle = moeroute.transformers.use(model, moeroute.connect(address) if served else None)
+        torch.testing.assert_close(results(), expected, atol=1e-4, rtol=1e-3)
+        layers = json.loads(_native.activity(address, ["", "", ""]))["layers"]
+    assert [each["layer"] for each in layers] == ([1, 2] if served else [])
+    handle.remove()
+    assert torch.equal(results()[0], expected[0])
+
+
+def test_use_is_never_bypassed_in_silence():
+    with pytest.raises(ValueError, match="is a dense model"):
+        moeroute.transformers.use(small_model("llama"))
+    model = small_model().bfloat16()
+    model.model.layers[2].mlp.gate.routed_scaling_factor = 7
+    with pytest.warns(UserWarning, match=r"1 routers .*layers\.2\.mlp\.gate: its results are not"):
+        moeroute.transformers.use(model)
+    with pytest.raises(ValueError, match="replaced its method already"):
+        moeroute.transformers.use(model)

@@ -48,9 +48,9 @@ def expect_vllms_answer(model, layer, options, logits):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_moeroute_is_called_and_chooses_vllms_experts(model, kind, monkeypatch):
-    calls, route = [], ops.route
+    calls, route = [], ops._inference_route
     monkeypatch.setattr(
-        ops, "route", lambda *given, **named: calls.append(1) or route(*given, **named)
+        ops, "_inference_route", lambda *given, **named: calls.append(1) or route(*given, **named)
     )
     local = model("local")
     layer = build(local, KINDS[kind])

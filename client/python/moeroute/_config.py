@@ -1,5 +1,8 @@
 import dataclasses
+import json
+import operator
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from . import _native
@@ -19,6 +22,11 @@ class RouterConfig:
     routed_scaling_factor: float = 1.0
     select_on_logits: bool = False
     hash_routing: bool = False
+    renormalize_epsilon: float = 0.0
+    renormalize_floor: float = 0.0
+    rule: str = "topk"
+    jitter: float = 0.0
+    num_shared_logits: int = 0
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], layer: int | None = None) -> "RouterConfig":
@@ -27,9 +35,32 @@ class RouterConfig:
         Refuses a dense model, and a model_type whose router is not known. Without `layer`, gives
         the router of the layers that rank their experts; with it, refuses a layer that is not MoE.
         """
-        if layer is not None and not -(2**63) <= layer < 2**63:
-            raise ValueError(f"layer must be a 64-bit integer, got {layer}")
-        return cls(**_native.read_config(os.fsencode(path), layer))
+        return cls(**_native.read_config(os.fsencode(path), _checked(layer)))
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any], layer: int | None = None) -> "RouterConfig":
+        """The same from such a file's fields, as `model.config.to_dict()` gives them."""
+        if not isinstance(fields, Mapping):
+            raise ValueError(
+                f"fields must be a dict, as from config.to_dict(), got {type(fields).__name__}"
+            )
+        text = json.dumps(fields, skipkeys=True, default=_plain)
+        return cls(**_native.parse_config(text, _checked(layer)))
+
+
+def _checked(layer: Any) -> int | None:
+    if layer is None:
+        return None
+    if not hasattr(layer, "__index__") or not -(2**63) <= layer < 2**63:
+        raise ValueError(f"layer must be a 64-bit integer, got {layer!r}")
+    return operator.index(layer)
+
+
+def _plain(value: Any) -> Any:
+    """What JSON has no form for."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def config_fields(config: RouterConfig) -> dict[str, Any]:

@@ -210,6 +210,8 @@ class Router:
         is_padding: Array | None = None,
         *,
         num_physical_experts: int,
+        replica_choice: str = "hash",
+        ep_size: int = 0,
         **options: Unpack[Options],
     ) -> MappedExperts:
         """Logical to physical experts (EPLB), and this call's routes to each."""
@@ -219,7 +221,12 @@ class Router:
             "logical_replica_count": logical_replica_count,
             "is_padding": is_padding,
         }
-        parameters = {"num_physical_experts": num_physical_experts, **options}
+        parameters = {
+            "num_physical_experts": num_physical_experts,
+            "replica_choice": replica_choice,
+            "ep_size": ep_size,
+            **options,
+        }
         return self._run("MapExperts", MappedExperts, arrays | parameters)
 
     def rebalance(

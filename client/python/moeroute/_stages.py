@@ -16,6 +16,7 @@ class Inputs(TypedDict, total=False):
     is_padding: Array | None
     live_rows: Array | None
     input_ids: Array | None
+    replay_ids: Array | None
 
 
 class Constants(TypedDict, total=False):
@@ -23,6 +24,7 @@ class Constants(TypedDict, total=False):
 
     gate_weight: Array | None
     gate_bias: Array | None
+    expert_scale: Array | None
     tid2eid: Array | None
     logical_to_physical_map: Array | None
     logical_replica_count: Array | None
@@ -36,6 +38,7 @@ class Stages(Constants, total=False):
     balanced: bool
     topn_per_rank: int
     num_physical_experts: int
+    replica_choice: str
     record_load: bool
     num_shared_experts: int
     shared_weight: float

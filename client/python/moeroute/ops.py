@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import _gradients
 from ._results import Alignment, DispatchLayout, DispatchPlan, FlatTopk, MappedExperts, Topk
 from ._torch_library import define as _define
 
@@ -81,7 +82,7 @@ def _logits(hidden_states: Tensor, gate_weight: Tensor, **_: Any) -> Tensor:
 
 def _routes(logits: Tensor | None, topk: int, block_size: int, **others: Any) -> _Tensors:
     logits = _logits(**others) if logits is None else logits
-    weights, ids = _topk(logits, topk)
+    weights, ids = _topk(logits, topk + others.get("num_shared_logits", 0))
     if block_size == 0:
         return weights, ids, *(_ints(ids, 0) for _ in Alignment._fields)
     return weights, ids, *_alignment(ids, logits.shape[1], block_size)
@@ -93,6 +94,7 @@ gate = _define(
     "Tensor hidden_states, Tensor gate_weight, Tensor? gate_bias=None",
     ("logits",),
     _logits,
+    _gradients.logits,
 )
 grouped_topk = _define(
     "grouped_topk",
@@ -101,6 +103,7 @@ grouped_topk = _define(
     f"int topk, {_WEIGHTS}, str? scoring_func=None, str? group_score=None, str? precision=None",
     Topk._fields,
     lambda scores, topk, **_: _topk(scores, topk),
+    _gradients.selection("none"),
 )
 topk_sigmoid, topk_softmax, topk_sqrt_softplus = (
     _define(
@@ -110,6 +113,7 @@ topk_sigmoid, topk_softmax, topk_sqrt_softplus = (
         "bool select_on_logits=False",
         FlatTopk._fields,
         _flat,
+        _gradients.selection(name.removeprefix("topk_").replace("_", "")),
     )
     for name in ("topk_sigmoid", "topk_softmax", "topk_sqrt_softplus")
 )
@@ -119,6 +123,7 @@ topk_hash = _define(
     f"Tensor gating_output, Tensor input_ids, Tensor tid2eid, {_MASKS}, *, {_WEIGHTS}",
     Topk._fields,
     lambda gating_output, tid2eid, **_: _topk(gating_output, tid2eid.shape[1]),
+    _gradients.selection("sqrtsoftplus"),
 )
 balanced = _define(
     "balanced",
@@ -134,7 +139,7 @@ map_experts = _define(
     "map_experts",
     "MapExperts",
     f"Tensor topk_ids, Tensor logical_to_physical_map, Tensor logical_replica_count, {_MASKS}, *, "
-    "int num_physical_experts",
+    "int num_physical_experts, str? replica_choice=None, int ep_size=0",
     MappedExperts._fields,
     lambda topk_ids, num_physical_experts, **_: (
         topk_ids.new_empty(topk_ids.shape),
@@ -149,6 +154,7 @@ append_shared_experts = _define(
     "int ep_size=0, int ep_rank=0",
     Topk._fields,
     _appended,
+    _gradients.appended,
 )
 dispatch_layout = _define(
     "dispatch_layout",
@@ -163,6 +169,7 @@ dispatch_plan = _define(
     f"Tensor topk_ids, Tensor topk_weights, {_ROWS}, *, int ffn_size, int expert_per_rank",
     DispatchPlan._fields,
     _plan,
+    _gradients.dispatched,
 )
 align_block_size = _define(
     "align_block_size",
@@ -176,14 +183,29 @@ _CONFIG = (
     f"int topk, int num_expert_group=1, int topk_group=1, {_WEIGHTS}, str? scoring_func=None, "
     "str? group_score=None, bool select_on_logits=False"
 )
-route = _define(
+
+
+def _define_route(name: str, arrays: str, config: str, formula: _gradients.Formula | None) -> Any:
+    return _define(
+        name,
+        "Route",
+        f"Tensor? logits=None, Tensor? bias=None, {_MASKS}, Tensor? expert_map=None, "
+        f"Tensor? hidden_states=None, Tensor? gate_weight=None, Tensor? gate_bias=None, {arrays}*, "
+        f"{config}, int block_size=0, bool map_after=False",
+        Topk._fields + Alignment._fields,
+        _routes,
+        formula,
+        fields={name: f"config.{name}" for name in re.findall(r" (\w+)[=,]", config)},
+        derived=[("config.num_experts", 0, 1), ("config.num_experts", 6, 0)],
+    )
+
+
+route = _define_route(
     "route",
-    "Route",
-    f"Tensor? logits=None, Tensor? bias=None, {_MASKS}, Tensor? expert_map=None, "
-    "Tensor? hidden_states=None, Tensor? gate_weight=None, Tensor? gate_bias=None, *, "
-    f"{_CONFIG}, int block_size=0, bool map_after=False",
-    Topk._fields + Alignment._fields,
-    _routes,
-    fields={name: f"config.{name}" for name in re.findall(r" (\w+)[=,]", _CONFIG)},
-    derived=[("config.num_experts", 0, 1), ("config.num_experts", 6, 0)],
+    "Tensor? expert_scale=None, Tensor? replay_ids=None, ",
+    f"{_CONFIG}, float renormalize_epsilon=0.0, float renormalize_floor=0.0, str? rule=None, "
+    "float jitter=0.0, int num_shared_logits=0",
+    _gradients.selection("softmax"),
 )
+# For the vLLM plugin, which calls it outside inference mode. A gradient costs the host time there.
+_inference_route = _define_route("_inference_route", "", _CONFIG, None)

@@ -111,7 +111,7 @@ class Layer:
             )
             return outputs
         operands = logits.operands if isinstance(logits, Logits) and logits.pending() else ()
-        outputs = ops.route(
+        outputs = ops._inference_route(
             None if operands else logits,
             self.bias(),
             mask,
