@@ -1,5 +1,7 @@
 load("@rules_cc//cc:defs.bzl", "cc_binary")
 
+exports_files(["pyproject.toml"])
+
 # The folders are layers: kernels, memory, transport, lane, and then client and server side by side.
 # Each uses only those before it.
 package_group(

@@ -7,6 +7,7 @@ cc_library(
     hdrs = glob(["*.h"]),
     visibility = ["//:programs"],
     deps = [
+        "//kernels/config",
         "//kernels/engine",
         "//lane:options",
         "//lane/client",

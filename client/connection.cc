@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <bit>
-#include <list>
+#include <thread>
 
 #include "client/shared_memory.h"
 #include "transport/fork_guard.h"
@@ -11,19 +11,10 @@
 namespace moeroute::client {
 namespace {
 
-constexpr absl::Duration kConfirmationTime = absl::Seconds(2);
+// Enough for a server that is well. Any longer wait is on a thread of its own.
+constexpr absl::Duration kConfirmationTime = absl::Milliseconds(200);
 constexpr int64_t kStagingRow = 1 << 20;        // Staging is a matrix, since a dimension is 32-bit.
 constexpr int64_t kMaxKeptStaging = 256 << 20;  // Larger staging is freed after its call.
-
-struct Ended {
-  static Ended& Get() {
-    static auto* const kEnded = new Ended;
-    return *kEnded;
-  }
-
-  std::mutex mutex;
-  std::list<std::unique_ptr<Connection>> unconfirmed;
-};
 
 }  // namespace
 
@@ -41,17 +32,9 @@ void Connection::End(Connection* connection) {
   if (!transport::RefuseIfForked().ok()) return;  // It is the parent's.
   std::unique_ptr<Connection> ended(connection);
   if (ended->link_.HangUp(ended->link_.failed() ? absl::ZeroDuration() : kConfirmationTime)) return;
-  const std::lock_guard lock(Ended::Get().mutex);
-  Ended::Get().unconfirmed.push_back(std::move(ended));
-}
-
-void Connection::SweepEnded() {
-  std::vector<std::unique_ptr<Connection>> confirmed;  // Freed after the lock is.
-  const std::lock_guard lock(Ended::Get().mutex);
-  for (std::unique_ptr<Connection>& ended : Ended::Get().unconfirmed) {
-    if (ended->link_.HangUp(absl::ZeroDuration())) confirmed.push_back(std::move(ended));
-  }
-  Ended::Get().unconfirmed.remove(nullptr);
+  std::thread([ended = std::move(ended)] {
+    while (!ended->link_.HangUp(absl::InfiniteDuration())) continue;
+  }).detach();
 }
 
 absl::StatusOr<Tensor> Connection::TakeStaging(Device device, int64_t bytes) {

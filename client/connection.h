@@ -4,6 +4,7 @@
 #include <mutex>
 #include <vector>
 
+#include "client/dropped_plans.h"
 #include "client/exports.h"
 #include "transport/link.h"
 
@@ -15,11 +16,10 @@ class Connection {
  public:
   static absl::StatusOr<std::shared_ptr<Connection>> Open(const transport::Address& address,
                                                           absl::Duration timeout, const Tls& files);
-  // Frees those that ended earlier and have been confirmed since.
-  static void SweepEnded();
 
   transport::Link& link() { return link_; }
   Exports& exports() { return exports_; }
+  DroppedPlans& dropped_plans() { return dropped_plans_; }
 
   // Shareable bytes for one call's copies. Give them back only after the server has answered.
   absl::StatusOr<Tensor> TakeStaging(Device device, int64_t bytes);
@@ -35,6 +35,7 @@ class Connection {
 
   transport::Link link_;
   Exports exports_{link_};
+  DroppedPlans dropped_plans_{link_};
   std::mutex mutex_;
   std::vector<Tensor> idle_staging_;
   std::vector<std::shared_ptr<void>> quarantined_;

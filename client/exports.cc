@@ -52,7 +52,7 @@ absl::StatusOr<Exports::Entry> Exports::Share(const Tensor& tensor) {
   const std::string uuid = tensor.device.is_cuda() ? link_.UuidOnServer(tensor.device) : "";
   if (tensor.device.is_cuda() && uuid.empty()) return nullptr;
   const std::shared_ptr<memory::Shareable> block = FindSharedBlock(tensor);
-  const std::lock_guard lock(mutex_);
+  ASSIGN_OR_RETURN(const auto lock, link_.Lock(mutex_));
   if (block == nullptr) return tensor.device.is_cuda() ? ShareByIpc(tensor, uuid) : nullptr;
   const auto* base = static_cast<const char*>(block->region.data.get());
   if (Entry known = Touch(0, base)) return known;
@@ -61,7 +61,7 @@ absl::StatusOr<Exports::Entry> Exports::Share(const Tensor& tensor) {
 }
 
 absl::Status Exports::Trim() {
-  const std::lock_guard lock(mutex_);
+  ASSIGN_OR_RETURN(const auto lock, link_.Lock(mutex_));
   size_t idle = 0;
   uint64_t idle_bytes = 0;
   for (auto next = entries_.begin(); next != entries_.end();) {

@@ -39,7 +39,7 @@ class Exports {
   absl::StatusOr<Entry> Keep(Export entry, const absl::StatusOr<uint64_t>& buffer_id);
 
   transport::Link& link_;
-  std::mutex mutex_;
+  std::timed_mutex mutex_;
   std::list<Entry> entries_;  // Most recently used first.
   bool ipc_refused_ = false;
 };

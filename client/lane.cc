@@ -14,8 +14,8 @@ namespace {
 
 // Refuses a router that is local, or connected over TCP.
 absl::StatusOr<const client::RemoteRouter*> RemoteOf(const client::RouterRunner& router) {
-  RETURN_IF_ERROR(transport::RefuseIfForked());
   const auto* remote = dynamic_cast<const client::RemoteRouter*>(&router);
+  if (remote != nullptr) RETURN_IF_ERROR(remote->CheckOpen());
   if (remote != nullptr && remote->address().is_unix()) return remote;
   return Invalid("a lane's router must be connected over a Unix socket, got %s",
                  remote == nullptr ? "a local one" : remote->address().ToString());
@@ -31,6 +31,7 @@ std::shared_ptr<T> OfThisProcess(std::unique_ptr<T> object) {
 
 absl::StatusOr<lane::Offer> Redeem(const client::RouterRunner& router, std::string_view ticket) {
   using transport::Offered;
+  const transport::Patience patience;
   ASSIGN_OR_RETURN(const client::RemoteRouter* const remote, RemoteOf(router));
   RETURN_IF_ERROR(transport::CheckTicket(ticket));
   transport::Link link(remote->address(), remote->options().timeout);
@@ -59,11 +60,13 @@ struct Lane::Parts {
   std::vector<std::shared_ptr<client::PlanRunner>> plans;
   std::shared_ptr<const lane::SharedMemory> memory;
   std::shared_ptr<lane::Registration> registration;
+  std::shared_ptr<client::PlanRunner::Watcher> on_update;
   std::unique_ptr<lane::Owner> owner;  // It goes first, so its last steps are still served.
 };
 
 absl::StatusOr<Lane> Lane::Open(const Router& router, const std::vector<Plan<Route>>& plans,
                                 const LaneOptions& options) {
+  const transport::Patience patience;
   ASSIGN_OR_RETURN(const client::RemoteRouter* const remote, RemoteOf(*router.runner_));
   const std::shared_ptr<Parts> parts = OfThisProcess(std::make_unique<Parts>());
   lane::Layout::Plans kept;
@@ -82,13 +85,10 @@ absl::StatusOr<Lane> Lane::Open(const Router& router, const std::vector<Plan<Rou
   ASSIGN_OR_RETURN(parts->owner, lane::Owner::Open(std::move(layout), options, parts->memory));
   parts->registration = std::make_shared<lane::Registration>(lane::Registration::Details{
       remote->address(), remote->options().timeout, parts->memory, kept, options});
-  for (const std::shared_ptr<client::PlanRunner>& plan : parts->plans) {
-    plan->Watch([registration = std::weak_ptr(parts->registration)](const kernels::Plan& updated) {
-      const std::shared_ptr<lane::Registration> alive = registration.lock();
-      if (alive != nullptr) alive->Updated(updated);
-      return alive != nullptr;
-    });
-  }
+  parts->on_update = std::make_shared<client::PlanRunner::Watcher>(
+      std::bind_front(&lane::Registration::Updated, parts->registration));
+  for (const std::shared_ptr<client::PlanRunner>& plan : parts->plans)
+    plan->Watch(parts->on_update);
   RETURN_IF_ERROR(parts->registration->Start(std::move(link)));
   return Lane(parts);
 }

@@ -1,6 +1,7 @@
 #include "client/remote.h"
 
 #include "client/transfer.h"
+#include "kernels/printable.h"
 #include "transport/fork_guard.h"
 
 namespace moeroute {
@@ -24,23 +25,37 @@ MOEROUTE_OPERATORS(MOEROUTE_METHOD)
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<Connection>> RemoteRouter::Connect() {
+absl::Status RemoteRouter::CheckOpen() const {
   RETURN_IF_ERROR(transport::RefuseIfForked());
-  Connection::SweepEnded();
+  return closed_ ? absl::FailedPreconditionError("the router has been closed") : absl::OkStatus();
+}
+
+std::shared_ptr<Connection> RemoteRouter::Current() {
+  std::shared_ptr<Connection> ended;  // It goes after the lock does.
   const std::lock_guard lock(mutex_);
-  if (closed_) return absl::FailedPreconditionError("the router has been closed");
-  if (connection_ == nullptr || !connection_->link().Usable()) {
-    connection_ = nullptr;
-    ASSIGN_OR_RETURN(connection_, Connection::Open(address_, options_.timeout, options_.tls));
-  }
+  if (connection_ != nullptr && !connection_->link().Usable()) ended.swap(connection_);
   return connection_;
+}
+
+absl::StatusOr<std::shared_ptr<Connection>> RemoteRouter::Connect() {
+  RETURN_IF_ERROR(CheckOpen());
+  if (std::shared_ptr<Connection> current = Current()) return current;
+  const auto turn = transport::Patience::Lock(connecting_, options_.timeout);
+  RETURN_IF_ERROR(transport::At(address_, turn.status()));
+  if (std::shared_ptr<Connection> current = Current()) return current;
+  ASSIGN_OR_RETURN(const std::shared_ptr<Connection> opened,
+                   Connection::Open(address_, options_.timeout, options_.tls));
+  const std::lock_guard lock(mutex_);
+  RETURN_IF_ERROR(CheckOpen());
+  return connection_ = opened;
 }
 
 void RemoteRouter::Close() {
   if (!transport::RefuseIfForked().ok()) return;
+  std::shared_ptr<Connection> ended;
   const std::lock_guard lock(mutex_);
   closed_ = true;
-  connection_ = nullptr;
+  ended.swap(connection_);
 }
 
 absl::Status RemoteRouter::Call(Connection& connection, kernels::Operator& op, uint64_t plan_id,
@@ -57,6 +72,7 @@ absl::Status RemoteRouter::Call(Connection& connection, kernels::Operator& op, u
 }
 
 absl::Status RemoteRouter::Run(kernels::Operator& op, const CallOptions& options) {
+  const transport::Patience patience;
   ASSIGN_OR_RETURN(const std::shared_ptr<Connection> connection, Connect());
   RETURN_IF_ERROR(kernels::PrepareCall(op, options).status());
   return Call(*connection, op, 0, options_.device_uuid, options.stream);
@@ -70,9 +86,10 @@ absl::StatusOr<Router> Router::Connect(std::string_view address, const ConnectOp
   }
   ASSIGN_OR_RETURN(transport::Address parsed, transport::Address::Parse(address));
   if (parsed.is_unix() && options.tls.given())
-    return Invalid("tls must not be given for a Unix socket, got it for %s", parsed.ToString());
+    return Invalid("tls must not be given for a Unix socket, got it for %s",
+                   Printable(parsed.ToString()));
   auto remote = std::make_shared<client::RemoteRouter>(std::move(parsed), options);
-  RETURN_IF_ERROR(remote->Connect().status());
+  RETURN_IF_ERROR(Printable(remote->Connect().status()));
   return Router(std::move(remote));
 }
 

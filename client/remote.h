@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 
@@ -21,6 +22,8 @@ class RemoteRouter : public RouterRunner, public std::enable_shared_from_this<Re
 
   // The current connection, or a new one if that has failed or its server has gone.
   absl::StatusOr<std::shared_ptr<Connection>> Connect();
+  // FailedPrecondition after Close(), or in a forked child.
+  absl::Status CheckOpen() const;
   // Runs a call that has been checked and has all its outputs.
   static absl::Status Call(Connection& connection, kernels::Operator& op, uint64_t plan_id,
                            const std::string& device_uuid, Stream stream);
@@ -29,11 +32,15 @@ class RemoteRouter : public RouterRunner, public std::enable_shared_from_this<Re
   const ConnectOptions& options() const { return options_; }
 
  private:
+  // Null unless it is usable.
+  std::shared_ptr<Connection> Current();
+
   const transport::Address address_;
   const ConnectOptions options_;
-  std::mutex mutex_;
+  std::timed_mutex connecting_;
+  std::mutex mutex_;  // Never held during a wait.
   std::shared_ptr<Connection> connection_;
-  bool closed_ = false;
+  std::atomic<bool> closed_ = false;
 };
 
 }  // namespace moeroute::client

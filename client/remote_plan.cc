@@ -19,26 +19,23 @@ class RemotePlan : public PlanRunner {
   RemotePlan(const RemotePlan&) = delete;
 
   ~RemotePlan() override {
-    const std::shared_ptr<Connection> connection = known_to_.lock();
-    if (!transport::RefuseIfForked().ok() || connection == nullptr || !connection->link().Usable())
-      return;
-    v1::ReleasePlanRequest request;
-    request.set_session_token(connection->link().token());
-    request.set_plan_id(id_);
-    connection->link().Call(&transport::Stub::ReleasePlan, request).IgnoreError();
+    if (transport::RefuseIfForked().ok()) Forget();
   }
 
   // 0 without a session.
   absl::StatusOr<uint64_t> IdOn(const std::shared_ptr<Connection>& connection) {
     if (!connection->link().has_session()) return 0;
-    const std::lock_guard lock(mutex_);
+    ASSIGN_OR_RETURN(const auto lock, connection->link().Lock(mutex_));
+    if (outdated_.exchange(false)) Forget();
     if (known_to_.lock() == connection) return id_;
+    RETURN_IF_ERROR(connection->dropped_plans().Await());
     ASSIGN_OR_RETURN(id_, connection->link().CreatePlan(plan_->Prototype()));
     known_to_ = connection;
     return id_;
   }
 
   absl::Status Run(Operator& op, const CallOptions& options) override {
+    const transport::Patience patience;
     ASSIGN_OR_RETURN(const std::shared_ptr<Connection> connection, router_->Connect());
     std::string device_uuid = router_->options().device_uuid;
     if (plan_->has_gate()) {
@@ -61,8 +58,21 @@ class RemotePlan : public PlanRunner {
 
   absl::Status Update(Operator changes, Stream stream) override {
     RETURN_IF_ERROR(transport::RefuseIfForked());
-    const std::lock_guard lock(mutex_);
     RETURN_IF_ERROR(plan_->Update(changes, stream));
+    const absl::Status told = Tell(changes);
+    return absl::IsDeadlineExceeded(told) ? told : absl::OkStatus();
+  }
+
+  std::shared_ptr<kernels::Plan> plan() const override { return plan_; }
+
+ private:
+  // If the server misses it, the next call makes the plan again from the client's copy.
+  absl::Status Tell(Operator& changes) {
+    const auto lock = transport::Patience::Lock(mutex_, router_->options().timeout);
+    if (!lock.ok()) {
+      outdated_ = true;
+      return transport::At(router_->address(), lock.status());
+    }
     const std::shared_ptr<Connection> connection = known_to_.lock();
     if (connection == nullptr) return absl::OkStatus();
     Operator updated = plan_->Constants();
@@ -70,18 +80,20 @@ class RemotePlan : public PlanRunner {
     for (const Field& field : kernels::FieldsOf(updated).GivenTensors()) {
       if (changed.Find(field.name) == nullptr) field.tensor() = {};
     }
-
-    // If the server missed it, the next call makes the plan again from the client's copy.
-    if (!connection->link().UpdatePlan(id_, std::move(updated)).ok()) known_to_.reset();
-    return absl::OkStatus();
+    const absl::Status told = connection->link().UpdatePlan(id_, std::move(updated));
+    if (!told.ok()) Forget();
+    return told;
   }
 
-  std::shared_ptr<kernels::Plan> plan() const override { return plan_; }
+  void Forget() {
+    const std::shared_ptr<Connection> connection = std::exchange(known_to_, {}).lock();
+    if (connection != nullptr) connection->dropped_plans().Add(id_);
+  }
 
- private:
   std::shared_ptr<RemoteRouter> router_;
   std::shared_ptr<kernels::Plan> plan_;
-  std::mutex mutex_;
+  std::atomic<bool> outdated_ = false;
+  std::timed_mutex mutex_;
   std::weak_ptr<Connection> known_to_;
   uint64_t id_ = 0;
 };
@@ -90,6 +102,7 @@ class RemotePlan : public PlanRunner {
 
 absl::StatusOr<std::shared_ptr<PlanRunner>> RemoteRouter::MakePlan(Operator prototype,
                                                                    Stream stream) {
+  const transport::Patience patience;
   ASSIGN_OR_RETURN(const std::shared_ptr<Connection> connection, Connect());
   ASSIGN_OR_RETURN(auto kept, kernels::Plan::Create(std::move(prototype), stream));
   auto plan = std::make_shared<RemotePlan>(shared_from_this(), std::move(kept));

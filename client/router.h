@@ -41,18 +41,19 @@ class Runner {
 
 class PlanRunner : public Runner {
  public:
+  // After DeadlineExceeded, this process's copy has been updated all the same.
   virtual absl::Status Update(kernels::Operator changes, Stream stream) = 0;
   // This process's copy.
   virtual std::shared_ptr<kernels::Plan> plan() const = 0;
 
-  // Calls `watcher` after each update, until it returns false.
-  using Watcher = std::function<bool(const kernels::Plan&)>;
-  void Watch(Watcher watcher);
+  // Calls `watcher` after each update, for as long as it lives.
+  using Watcher = std::function<absl::Status(const kernels::Plan&)>;
+  void Watch(std::weak_ptr<Watcher> watcher);
   absl::Status UpdateAndTell(kernels::Operator changes, Stream stream);
 
  private:
   std::mutex watchers_mutex_;
-  std::vector<Watcher> watchers_;
+  std::vector<std::weak_ptr<Watcher>> watchers_;
 };
 
 class RouterRunner : public Runner {
@@ -77,7 +78,8 @@ class Plan {
 
   // Replaces the constants that `changes` has by others of the same dtype and shape, or a placement
   // by any. Calls queued on `stream` before this see the old values; later calls and graph replays
-  // see the new.
+  // see the new. DeadlineExceeded says that a server has not answered: the update holds, and the
+  // server gets it before it routes by this plan again.
   absl::Status Update(Op changes, Stream stream = nullptr) const {
     return runner_->UpdateAndTell(std::move(changes), stream);
   }
@@ -91,7 +93,8 @@ class Plan {
 };
 
 struct ConnectOptions {
-  absl::Duration timeout = absl::Seconds(30);  // Of each RPC.
+  // How long one call may wait for the server, in all. It may be infinite.
+  absl::Duration timeout = absl::Seconds(30);
   // The server's device for calls that have no tensor on one of its GPUs (default: its first),
   // and for lanes (default: see docs/lanes.md).
   std::string device_uuid;
@@ -105,6 +108,7 @@ class Router {
   static Router Local();
 
   // `address` is "unix:PATH" or "HOST:PORT"; by default, where a server listens by default.
+  // "dns:///HOST:PORT" spreads calls over all the servers that have that name.
   // Unavailable if no server answers. If the server restarts, later calls and plans go on.
   static absl::StatusOr<Router> Connect(std::string_view address = "",
                                         const ConnectOptions& options = {});

@@ -24,6 +24,12 @@ cc_library(
 )
 
 cc_library(
+    name = "printable",
+    hdrs = ["printable.h"],
+    deps = ["@conda//:absl"],
+)
+
+cc_library(
     name = "element",
     hdrs = [
         "dtype.h",

@@ -30,8 +30,8 @@ absl::StatusOr<Descriptor> Open(const std::string& path, int type, decltype(&con
   }
   path.copy(address.sun_path, path.size());
   Descriptor opened(socket(AF_UNIX, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-  if (!opened.valid() ||
-      attach(opened.get(), reinterpret_cast<sockaddr*>(&address), sizeof(address)) != 0) {
+  if (!opened.valid()) return absl::ErrnoToStatus(errno, absl::StrCat(doing, path));
+  if (attach(opened.get(), reinterpret_cast<sockaddr*>(&address), sizeof(address)) != 0) {
     return Unreachable(absl::StrCat(doing, path));
   }
   return opened;

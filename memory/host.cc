@@ -42,6 +42,8 @@ absl::StatusOr<Region> ImportHost(const Descriptor& descriptor, uint64_t size) {
                    size);
   }
   void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+  if (data == MAP_FAILED && errno == ENOMEM)
+    return absl::ErrnoToStatus(errno, absl::StrCat("mapping ", size, " bytes of shared memory"));
   if (data == MAP_FAILED) {
     return Invalid("descriptor_id must name a memfd that can be mapped for writing, got: %s",
                    std::system_category().message(errno));

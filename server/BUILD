@@ -33,12 +33,28 @@ cc_library(
     alwayslink = True,  # Into //:libmoeroute.so.
 )
 
+genrule(
+    name = "version_h",
+    srcs = ["//:pyproject.toml"],
+    outs = ["version.h"],
+    cmd = r"sed -n 's/^version = \(.*\)/namespace moeroute { constexpr auto kVersion = \1; }/p' $< >$@",
+)
+
+cc_library(
+    name = "version",
+    hdrs = ["version.h"],
+    visibility = ["//client/python:__pkg__"],
+)
+
 cc_library(
     name = "command",
     srcs = [file for file in COMMAND if file != "command.h"],
     hdrs = ["command.h"],
     visibility = ["//tests:__pkg__"],
-    deps = [":server"],
+    deps = [
+        ":server",
+        ":version",
+    ],
 )
 
 cc_binary(

@@ -12,11 +12,14 @@
 
 #include <algorithm>
 #include <csignal>
+#include <future>
 #include <thread>
 
 #include "kernels/cuda/runtime.h"
+#include "server/headroom.h"
 #include "server/logging.h"
 #include "server/server.h"
+#include "server/version.h"
 
 ABSL_FLAG(std::vector<std::string>, listen, {},
           "Addresses, each unix:PATH or HOST:PORT. Default: server.sock in "
@@ -70,17 +73,31 @@ absl::StatusOr<ServerOptions> OptionsFromFlags(const std::vector<char*>& argumen
   return options;
 }
 
+void FitTheLimits() {
+  // Each client takes two descriptors.
+  rlimit limit = {};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+  // Each call in flight has a thread, whose whole stack counts towards `ulimit -v` and `-d`.
+  pthread_attr_t threads;
+  pthread_attr_init(&threads);
+  pthread_attr_setstacksize(&threads, kStackBytes);
+  pthread_setattr_default_np(&threads);
+  pthread_attr_destroy(&threads);
+  // And glibc would reserve 64 MiB of addresses for each of many.
+  getrlimit(RLIMIT_AS, &limit);
+  if (limit.rlim_cur != RLIM_INFINITY) mallopt(M_ARENA_MAX, 1);
+}
+
 absl::Status Serve(const std::vector<char*>& arguments) {
   // Blocked before any thread starts, so that all of them inherit it.
   sigset_t signals;
   sigemptyset(&signals);
   for (const int signal : {SIGINT, SIGTERM, SIGUSR2}) sigaddset(&signals, signal);
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-  // Each client takes two descriptors.
-  rlimit files = {};
-  getrlimit(RLIMIT_NOFILE, &files);
-  files.rlim_cur = files.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &files);
+  std::signal(SIGPIPE, SIG_IGN);  // The log's reader may go first.
+  FitTheLimits();
 
   ASSIGN_OR_RETURN(ServerOptions options, OptionsFromFlags(arguments));
   options.on_failure = [](const absl::Status&) { kill(getpid(), SIGUSR2); };
@@ -88,15 +105,19 @@ absl::Status Serve(const std::vector<char*>& arguments) {
   for (const std::string& address : server->addresses()) spdlog::info("listening on {}", address);
   if (!options.metrics.empty()) spdlog::info("metrics on {}", server->metrics_address());
   if (!options.health.empty()) spdlog::info("health on {}", server->health_address());
-  const timespec between_trims = {.tv_sec = 5};
-  int received = 0;
-  // glibc would keep what departed clients had.
-  while ((received = sigtimedwait(&signals, nullptr, &between_trims)) < 0) malloc_trim(0);
-  std::thread([] {
+  // Started now, since later there may be no thread to be had.
+  std::promise<void> stopping;
+  std::thread([stop = stopping.get_future()] {
+    stop.wait();
     std::this_thread::sleep_for(kLongestStop);
     spdlog::error("stopping with calls still running");
     _exit(1);
   }).detach();
+  const timespec between_trims = {.tv_sec = 5};
+  int received = 0;
+  // glibc would keep what departed clients had.
+  while ((received = sigtimedwait(&signals, nullptr, &between_trims)) < 0) malloc_trim(0);
+  stopping.set_value();
   if (received == SIGUSR2) return absl::InternalError("stopped, since a device has failed");
   spdlog::info("stopping on signal {}", received);
   return absl::OkStatus();
@@ -107,7 +128,8 @@ absl::Status Serve(const std::vector<char*>& arguments) {
 int RunCommand(int argc, char** argv) {
   absl::SetProgramUsageMessage("serves MoE routing until SIGINT or SIGTERM");
   absl::SetFlagsUsageConfig(
-      {.contains_help_flags = [](std::string_view file) { return file == __FILE__; }});
+      {.contains_help_flags = [](std::string_view file) { return file == __FILE__; },
+       .version_string = [] { return absl::StrCat("moeroute ", kVersion, "\n"); }});
   // --log-format means --log_format.
   for (char* argument : std::span(argv, argc)) {
     const std::string_view name(argument, std::strcspn(argument, "="));

@@ -169,7 +169,9 @@ absl::StatusOr<std::shared_ptr<void>> ServeMetrics(transport::Address& address, 
       std::make_shared<Served>(std::make_shared<Readings>(by_expert, metrics.load, totals));
   prometheus::Exposer* exposer = nullptr;
   try {
-    exposer = &served->exposer.emplace(address.ToString());
+    // A connection holds a thread until its request has come, or has timed out.
+    exposer = &served->exposer.emplace(std::vector<std::string>{
+        "listening_ports", address.ToString(), "num_threads", "16", "request_timeout_ms", "1000"});
   } catch (const std::exception&) {
     return absl::UnavailableError("cannot serve metrics on " + address.ToString());
   }

@@ -5,6 +5,7 @@
 #include "server/server.h"
 #include "server/service.h"
 #include "server/unix_listener.h"
+#include "server/wire.h"
 
 namespace moeroute::server {
 
@@ -18,23 +19,30 @@ struct Parts {
   // For tests and benchmarks.
   static Parts& Of(Server& server) { return *server.parts_; }
 
+  absl::Status Start(const ServerOptions& options);
   absl::Status Listen(const ServerOptions& options);
   absl::Status ServeHealth(const std::string& text);
-  void SetHealth(const absl::Status& status);
+  // The server is healthy while both are OK.
+  void SetHealth(absl::Status Parts::* part, const absl::Status& status);
 
   Executors executors;
   Metrics metrics;
   Sessions sessions;
   Lanes lanes{executors, sessions, metrics};
   std::mutex health_mutex;
+  absl::Status of_devices;
+  absl::Status of_sockets;
   std::vector<grpc::HealthCheckServiceInterface*> health_services;
   std::function<void(const absl::Status&)> on_failure;
-  Watchdog watchdog{executors, [this](const absl::Status& status) { SetHealth(status); }};
-  Service service{executors, sessions, lanes, metrics, watchdog};
+  Watchdog watchdog{executors,
+                    [this](const absl::Status& status) { SetHealth(&Parts::of_devices, status); }};
+  Service service{executors, sessions, lanes, metrics};
+  Wire wire{service, sessions.totals().memory, metrics, watchdog};
   std::unique_ptr<grpc::Server> grpc;
   std::unique_ptr<grpc::Server> health;
   std::vector<std::unique_ptr<UnixListener>> listeners;
   std::shared_ptr<void> exposer;
+  std::list<transport::ClosedInChildren> ports;
 
   std::vector<std::string> addresses;
   std::string metrics_address;

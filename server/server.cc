@@ -10,6 +10,7 @@
 #include <spdlog/spdlog.h>
 
 #include "kernels/engine/tensor_memory.h"
+#include "kernels/printable.h"
 #include "server/parts.h"
 #include "transport/pem.h"
 #include "transport/wire_limits.h"
@@ -56,15 +57,21 @@ absl::Status Parts::Listen(const ServerOptions& options) {
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
-  builder.RegisterService(&service);
-  builder.SetMaxReceiveMessageSize(transport::kMaxMessageBytes);
-  builder.SetResourceQuota(grpc::ResourceQuota().Resize(transport::kMaxArrivingBytes));
+  builder.RegisterService(&wire);
+  // What gRPC takes before a call can be refused: messages that are arriving, and threads.
+  const uint64_t limit = sessions.totals().memory.Limit();
+  builder.SetMaxReceiveMessageSize(
+      static_cast<int>(std::min<uint64_t>(transport::kMaxMessageBytes, limit / 4)));
+  builder.SetResourceQuota(
+      grpc::ResourceQuota()
+          .Resize(std::min(transport::kMaxArrivingBytes, limit / 4 * 3 / 2))
+          .SetMaxThreads(static_cast<int>(std::min<uint64_t>(INT32_MAX, limit / 8 / kStackBytes))));
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   // gRPC would hold back its refusal of a long message for 100 ms or more.
   builder.AddChannelArgument("grpc.http.tarpit", 0);
-  std::vector<int> ports(parsed.size());
+  std::vector<int> bound(parsed.size());
   for (size_t i = 0; i < parsed.size(); ++i) {
-    if (!parsed[i].is_unix()) builder.AddListeningPort(parsed[i].Target(), credentials, &ports[i]);
+    if (!parsed[i].is_unix()) builder.AddListeningPort(parsed[i].Target(), credentials, &bound[i]);
   }
   grpc = builder.BuildAndStart();
   if (grpc == nullptr) {
@@ -73,11 +80,16 @@ absl::Status Parts::Listen(const ServerOptions& options) {
                      options.tls.given() ? ", or tls_key is not that of tls_certificate" : ""));
   }
   for (size_t i = 0; i < parsed.size(); ++i) {
-    parsed[i].port = absl::StrCat(ports[i]);
+    parsed[i].port = absl::StrCat(bound[i]);
     addresses.push_back(parsed[i].ToString());
-    if (!parsed[i].is_unix()) continue;
-    ASSIGN_OR_RETURN(auto listener,
-                     UnixListener::Start(parsed[i], options.allow_uids, *grpc, sessions));
+    if (!parsed[i].is_unix()) {
+      ports.splice(ports.end(), transport::ListenersClosedInChildren(addresses.back()));
+      continue;
+    }
+    ASSIGN_OR_RETURN(
+        auto listener,
+        UnixListener::Start(parsed[i], options.allow_uids, *grpc, sessions,
+                            std::bind_front(&Parts::SetHealth, this, &Parts::of_sockets)));
     listeners.push_back(std::move(listener));
   }
   const std::lock_guard lock(health_mutex);
@@ -96,18 +108,38 @@ absl::Status Parts::ServeHealth(const std::string& text) {
     return absl::UnavailableError("cannot serve health on " + address.ToString());
   address.port = absl::StrCat(port);
   health_address = address.ToString();
+  ports.splice(ports.end(), transport::ListenersClosedInChildren(health_address));
   const std::lock_guard lock(health_mutex);
   health_services.push_back(health->GetHealthCheckService());
   return absl::OkStatus();
 }
 
-void Parts::SetHealth(const absl::Status& status) {
+absl::Status Parts::Start(const ServerOptions& options) {
+  RETURN_IF_ERROR(lanes.Start());
+  RETURN_IF_ERROR(Listen(options));
+  if (!options.health.empty()) RETURN_IF_ERROR(ServeHealth(options.health));
+  if (!options.metrics.empty()) {
+    ASSIGN_OR_RETURN(Address address, ParseEndpoint("metrics", options.metrics));
+    ASSIGN_OR_RETURN(exposer,
+                     ServeMetrics(address, options.expert_metrics, metrics, sessions.totals()));
+    metrics_address = address.ToString();
+    ports.splice(ports.end(), transport::ListenersClosedInChildren(metrics_address));
+  }
+  SetHealth(&Parts::of_devices, absl::OkStatus());
   const std::lock_guard lock(health_mutex);
+  on_failure = options.on_failure;
+  return absl::OkStatus();
+}
+
+void Parts::SetHealth(absl::Status Parts::* part, const absl::Status& status) {
+  const std::lock_guard lock(health_mutex);
+  this->*part = status;
+  const bool healthy = of_devices.ok() && of_sockets.ok();
   if (!status.ok()) spdlog::error("{}", status.message());
-  metrics.healthy.Set(status.ok() ? 1 : 0);
+  metrics.healthy.Set(healthy ? 1 : 0);
   for (grpc::HealthCheckServiceInterface* each : health_services) {
     for (const char* name : {"", v1::Routing::service_full_name()})
-      each->SetServingStatus(name, status.ok());
+      each->SetServingStatus(name, healthy);
   }
   // A shortage of memory may pass, and so may a hang.
   if (absl::IsInternal(status) && on_failure) std::exchange(on_failure, nullptr)(status);
@@ -120,6 +152,7 @@ Parts::~Parts() {
       each->Shutdown();
     on_failure = nullptr;
   }
+  ports.clear();
   for (const auto& listener : listeners) listener->StopAccepting();
   if (grpc != nullptr) grpc->Shutdown(std::chrono::system_clock::now() + kDrainTime);
   if (health != nullptr) health->Shutdown(std::chrono::system_clock::now());
@@ -128,24 +161,13 @@ Parts::~Parts() {
 }  // namespace server
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& options) {
+  RETURN_IF_ERROR(transport::RefuseIfForked());
   ASSIGN_OR_RETURN(server::Executors executors,
                    server::Executors::Open(options.devices, options.resident));
   RETURN_IF_ERROR(server::ProbeDevices(
       executors, [](const absl::Status& status) { spdlog::error("{}", status.message()); }));
   auto parts = std::make_unique<server::Parts>(std::move(executors));
-  RETURN_IF_ERROR(parts->lanes.Start());
-  RETURN_IF_ERROR(parts->Listen(options));
-  if (!options.health.empty()) RETURN_IF_ERROR(parts->ServeHealth(options.health));
-  if (!options.metrics.empty()) {
-    ASSIGN_OR_RETURN(transport::Address address, server::ParseEndpoint("metrics", options.metrics));
-    ASSIGN_OR_RETURN(parts->exposer,
-                     server::ServeMetrics(address, options.expert_metrics, parts->metrics,
-                                          parts->sessions.totals()));
-    parts->metrics_address = address.ToString();
-  }
-  parts->SetHealth(absl::OkStatus());
-  const std::lock_guard lock(parts->health_mutex);
-  parts->on_failure = options.on_failure;
+  RETURN_IF_ERROR(Printable(parts->Start(options)));
   return std::unique_ptr<Server>(new Server(std::move(parts)));
 }
 

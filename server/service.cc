@@ -1,7 +1,6 @@
 #include "server/service.h"
 
 #include <absl/functional/bind_front.h>
-#include <spdlog/spdlog.h>
 
 #include "kernels/cuda/runtime.h"
 #include "kernels/engine/tensor_memory.h"
@@ -62,17 +61,6 @@ absl::StatusOr<std::shared_ptr<Session>> Service::SessionOf(Context context,
   return std::shared_ptr<Session>(both, session.get());
 }
 
-grpc::Status Service::Answer(std::string_view method, absl::FunctionRef<absl::Status()> handle) {
-  const absl::Status status = handle();
-  metrics_.CountCall(method, status.code());
-  if (absl::IsInternal(status)) watchdog_.Alert();
-  if (!status.ok()) {
-    spdlog::log(absl::IsInternal(status) ? spdlog::level::err : spdlog::level::debug,
-                "{} failed: {}", method, status.message());
-  }
-  return transport::ToGrpc(status);
-}
-
 absl::Status Service::Run(Context context, kernels::Operator op, const v1::Call& call,
                           const transport::Message& request, transport::Message& response,
                           std::string& device_uuid) {
@@ -98,6 +86,8 @@ absl::Status Service::Run(Context context, kernels::Operator op, const v1::Call&
     RETURN_IF_ERROR(transport::CountInline(name, shape, inline_bytes));
     ASSIGN_OR_RETURN(leases.emplace_back(),
                      sessions_.totals().inline_outputs.Take(kernels::DenseBytes(shape)));
+    ASSIGN_OR_RETURN(const auto room,
+                     sessions_.totals().memory.SetAside(kernels::DenseBytes(shape)));
     v1::Tensor& message = transport::OutputIn(response, name);
     transport::Describe(shape, message);
     return transport::InlineData(shape, message);
@@ -188,6 +178,8 @@ absl::Status Service::Handle(Context context, const v1::CreatePlanRequest& reque
       transport::Decode(request.operation(), absl::bind_front(ResolveBuffer, session.get())));
   ASSIGN_OR_RETURN(const Executor* const executor, executors_.For(op, ""));
   const auto create = [&]() -> absl::StatusOr<std::shared_ptr<kernels::Plan>> {
+    ASSIGN_OR_RETURN(const auto room,
+                     sessions_.totals().memory.SetAside(kernels::Plan::ConstantBytes(op)));
     ASSIGN_OR_RETURN(auto plan, kernels::Plan::Create(op, executor->Borrow().get()));
     return sessions_.reaper().Adopt(std::move(plan));
   };
@@ -230,7 +222,7 @@ absl::Status Service::Handle(Context context, const v1::OpenLaneRequest& request
 
 absl::Status Service::Handle(Context /*context*/, const v1::GetActivityRequest& /*request*/,
                              v1::GetActivityResponse& response) {
-  ASSIGN_OR_RETURN(const Quota::Lease lease, sessions_.totals().calls.Take());
+  ASSIGN_OR_RETURN(const Quota::Lease lease, sessions_.totals().readings.Take());
   metrics_.load.Read(response);
   for (const Sessions::Record& record : sessions_.Records()) {
     auto& entry = *(record.open ? response.add_sessions() : response.add_ended_sessions());

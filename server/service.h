@@ -5,46 +5,37 @@
 #include "server/lanes.h"
 #include "server/metrics.h"
 #include "server/session.h"
-#include "server/watchdog.h"
 #include "transport/convert.h"
 
 namespace moeroute::server {
 
+#define MOEROUTE_OTHER_RPCS(X) \
+  X(ListDevices)               \
+  X(RegisterBuffer)            \
+  X(ReleaseBuffer) X(CreatePlan) X(UpdatePlan) X(ReleasePlan) X(OpenLane) X(GetActivity)
+
 // moeroute.v1.Routing. A request is decoded, given its memory, checked, run and answered.
-class Service final : public v1::Routing::Service {
+class Service {
  public:
-  Service(const Executors& executors, Sessions& sessions, Lanes& lanes, Metrics& metrics,
-          Watchdog& watchdog)
-      : executors_(executors),
-        sessions_(sessions),
-        lanes_(lanes),
-        metrics_(metrics),
-        watchdog_(watchdog) {}
-
-#define MOEROUTE_RPC(Name, handling)                                                \
-  grpc::Status Name(grpc::ServerContext* context, const v1::Name##Request* request, \
-                    v1::Name##Response* response) override {                        \
-    return Answer(#Name, [&] { return handling; });                                 \
-  }
-#define MOEROUTE_OPERATOR_RPC(Op)                                                      \
-  MOEROUTE_RPC(Op, Run(*context, moeroute::Op(), request->call(), *request, *response, \
-                       *response->mutable_device_uuid()))
-#define MOEROUTE_OTHER_RPC(Name) MOEROUTE_RPC(Name, Handle(*context, *request, *response))
-
-  MOEROUTE_OPERATORS(MOEROUTE_OPERATOR_RPC)
-  MOEROUTE_OTHER_RPC(ListDevices)
-  MOEROUTE_OTHER_RPC(RegisterBuffer)
-  MOEROUTE_OTHER_RPC(ReleaseBuffer)
-  MOEROUTE_OTHER_RPC(CreatePlan)
-  MOEROUTE_OTHER_RPC(UpdatePlan)
-  MOEROUTE_OTHER_RPC(ReleasePlan)
-  MOEROUTE_OTHER_RPC(OpenLane)
-  MOEROUTE_OTHER_RPC(GetActivity)
-
- private:
   using Context = const grpc::ServerContext&;
 
-  grpc::Status Answer(std::string_view method, absl::FunctionRef<absl::Status()> handle);
+  Service(const Executors& executors, Sessions& sessions, Lanes& lanes, Metrics& metrics)
+      : executors_(executors), sessions_(sessions), lanes_(lanes), metrics_(metrics) {}
+
+#define MOEROUTE_RPC(Name, handling)                                   \
+  absl::Status Name(Context context, const v1::Name##Request& request, \
+                    v1::Name##Response& response) {                    \
+    return handling;                                                   \
+  }
+#define MOEROUTE_OPERATOR_RPC(Op)                                                  \
+  MOEROUTE_RPC(Op, Run(context, moeroute::Op(), request.call(), request, response, \
+                       *response.mutable_device_uuid()))
+#define MOEROUTE_OTHER_RPC(Name) MOEROUTE_RPC(Name, Handle(context, request, response))
+
+  MOEROUTE_OPERATORS(MOEROUTE_OPERATOR_RPC)
+  MOEROUTE_OTHER_RPCS(MOEROUTE_OTHER_RPC)
+
+ private:
   absl::Status Run(Context context, kernels::Operator op, const v1::Call& call,
                    const transport::Message& request, transport::Message& response,
                    std::string& device_uuid);
@@ -67,7 +58,6 @@ class Service final : public v1::Routing::Service {
   Sessions& sessions_;
   Lanes& lanes_;
   Metrics& metrics_;
-  Watchdog& watchdog_;
 };
 
 }  // namespace moeroute::server

@@ -82,6 +82,7 @@ Session::Session(memory::Descriptor connection, pid_t client, Quota::Lease place
 
 absl::StatusOr<std::shared_ptr<Session>> Sessions::Open(memory::Descriptor& connection,
                                                         pid_t client) {
+  RETURN_IF_ERROR(CheckDescriptorRoom(connection.get(), totals_.sessions.used().count));
   ASSIGN_OR_RETURN(Quota::Lease place, totals_.sessions.Take());
   auto session =
       std::make_shared<Session>(std::move(connection), client, std::move(place), totals_);

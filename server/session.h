@@ -14,8 +14,10 @@
 #include "kernels/engine/plan.h"
 #include "memory/reaper.h"
 #include "memory/region.h"
+#include "server/headroom.h"
 #include "server/quota.h"
 #include "server/tickets.h"
+#include "transport/fork_guard.h"
 
 namespace moeroute::lane {
 class ServedLane;
@@ -67,7 +69,9 @@ struct Totals {
   Quota plans{"plans", transport::kServerLimits.plans};
   Quota lanes{"lanes", transport::kServerLimits.lanes};
   Quota calls{"calls in flight", transport::kServerLimits.calls};
+  Quota readings{"readings of its activity in flight", transport::kReadings};
   Quota inline_outputs{"inline outputs", transport::kInlineOutputs};
+  MemoryRoom memory;
 };
 
 // A session's, as in GetActivityResponse.
@@ -105,6 +109,7 @@ struct Session {
   const pid_t pid;
   const std::string token;
   const std::shared_ptr<memory::Descriptor> socket;
+  const transport::ClosedInChildren not_inherited{socket->get()};
   const std::shared_ptr<Traffic> traffic = std::make_shared<Traffic>();
   Quota calls;
   Table<memory::Descriptor> descriptors;

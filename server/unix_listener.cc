@@ -21,6 +21,8 @@ namespace {
 
 using memory::Descriptor;
 
+constexpr int kBetweenLooksMs = 1000;
+
 // Answers a descriptor with its id, a claim with what it asks for, and either with 0 if it cannot.
 // Fails if the session is over.
 absl::Status AnswerPacket(Session& session, Tickets& tickets) {
@@ -47,17 +49,16 @@ absl::Status MakeFolder(const std::filesystem::path& folder, bool shared) {
 absl::StatusOr<std::unique_ptr<UnixListener>> UnixListener::Start(const transport::Address& address,
                                                                   const std::vector<uint32_t>& uids,
                                                                   grpc::Server& grpc,
-                                                                  Sessions& sessions) {
-  std::unique_ptr<UnixListener> self(new UnixListener(uids, grpc, sessions));
+                                                                  Sessions& sessions, Lost lost) {
+  std::unique_ptr<UnixListener> self(new UnixListener(uids, grpc, sessions, std::move(lost)));
   self->uids_.insert(self->uids_.end(), {0, geteuid()});
   self->stop_ = Descriptor(eventfd(0, EFD_CLOEXEC));
   if (!self->stop_.valid()) return absl::ErrnoToStatus(errno, "eventfd");
   RETURN_IF_ERROR(MakeFolder(std::filesystem::path(address.path).parent_path(), !uids.empty()));
-  ASSIGN_OR_RETURN(self->for_sessions_, memory::Listen(address.SessionPath(), SOCK_SEQPACKET));
-  self->paths_.push_back(address.SessionPath());
-  ASSIGN_OR_RETURN(self->for_calls_, memory::Listen(address.path, SOCK_STREAM));
-  self->paths_.push_back(address.path);
-  for (const std::string& path : self->paths_) chmod(path.c_str(), uids.empty() ? 0600 : 0666);
+  const mode_t mode = uids.empty() ? 0600 : 0666;
+  ASSIGN_OR_RETURN(self->for_sessions_,
+                   SocketFile::Listen(address.SessionPath(), SOCK_SEQPACKET, mode));
+  ASSIGN_OR_RETURN(self->for_calls_, SocketFile::Listen(address.path, SOCK_STREAM, mode));
   self->thread_ = std::thread(&UnixListener::Serve, self.get());
   return self;
 }
@@ -71,43 +72,65 @@ UnixListener::~UnixListener() {
 
 void UnixListener::StopAccepting() {
   const std::lock_guard lock(mutex_);
-  for (const std::string& path : std::exchange(paths_, {})) unlink(path.c_str());
+  accepting_ = false;
+  for (const SocketFile* file : {for_sessions_.get(), for_calls_.get()}) {
+    if (file != nullptr) file->RemoveName();
+  }
+}
+
+void UnixListener::CheckNames() {
+  const std::lock_guard lock(mutex_);
+  absl::Status named = for_calls_->CheckName();
+  named.Update(for_sessions_->CheckName());
+  if (!named.ok() && accepting_ && lost_) std::exchange(lost_, nullptr)(named);
 }
 
 void UnixListener::Serve() {
   while (true) {
+    if (!spare_.valid()) spare_ = Descriptor(eventfd(0, EFD_CLOEXEC));
+    CheckNames();
     std::vector<pollfd> watched;
     watched.reserve(open_.size() + 3);
     for (const auto& session : open_) watched.push_back({session->socket->get(), POLLIN, 0});
-    const pollfd& caller = watched.emplace_back(for_calls_.get(), POLLIN, 0);
-    const pollfd& arrival = watched.emplace_back(for_sessions_.get(), POLLIN, 0);
+    const pollfd& caller = watched.emplace_back(for_calls_->fd(), POLLIN, 0);
+    const pollfd& arrival = watched.emplace_back(for_sessions_->fd(), POLLIN, 0);
     const pollfd& stop = watched.emplace_back(stop_.get(), POLLIN, 0);
-    poll(watched.data(), watched.size(), -1);
+    poll(watched.data(), watched.size(), kBetweenLooksMs);
     if (stop.revents != 0) return;
     for (size_t i = 0; i < open_.size(); ++i) {
       if (watched[i].revents == 0 || AnswerPacket(*open_[i], sessions_.tickets()).ok()) continue;
       Close(*std::exchange(open_[i], nullptr));
     }
     std::erase(open_, nullptr);
-    if (caller.revents != 0) Accept(for_calls_);
-    if (arrival.revents != 0) Accept(for_sessions_);
+    if (caller.revents != 0) Accept(*for_calls_);
+    if (arrival.revents != 0) Accept(*for_sessions_);
   }
 }
 
-void UnixListener::Accept(const Descriptor& listener) {
-  Descriptor connection(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+void UnixListener::Accept(const SocketFile& listener) {
+  const auto accept = [&] {
+    return Descriptor(accept4(listener.fd(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+  };
+  const bool for_calls = &listener == for_calls_.get();
+  if (Descriptor connection = accept(); connection.valid())
+    return Admit(std::move(connection), for_calls);
+  const absl::Status failure = absl::ErrnoToStatus(errno, "the server cannot accept a connection");
+  spdlog::warn("{}", failure.message());
+  spare_ = Descriptor();
+  const Descriptor refused = accept();
+  if (!refused.valid()) {
+    absl::SleepFor(absl::Milliseconds(100));  // It stays queued: do not spin on it.
+  } else if (!for_calls) {
+    memory::Send(refused, transport::Refusal(failure)).IgnoreError();
+  }
+}
+
+void UnixListener::Admit(Descriptor connection, bool for_calls) {
   ucred peer = {};
   socklen_t size = sizeof(peer);
-  if (!connection.valid() ||
-      getsockopt(connection.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) {
-    // Out of descriptors, the connection stays queued: do not spin on it.
-    spdlog::warn("cannot accept a connection: {}", std::system_category().message(errno));
-    absl::SleepFor(absl::Milliseconds(100));
-    return;
-  }
   const std::lock_guard lock(mutex_);
-  if (paths_.empty()) return;
-  const bool for_calls = &listener == &for_calls_;
+  if (!accepting_ || getsockopt(connection.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0)
+    return;
   absl::StatusOr<std::shared_ptr<Session>> session = absl::PermissionDeniedError(
       absl::StrCat("a client's uid must be the server's or in its allow_uids, got ", peer.uid));
   if (std::ranges::find(uids_, peer.uid) != uids_.end()) {

@@ -28,7 +28,8 @@ absl::Status Probe(const Executor& executor) {
 
 absl::Status ProbeDevices(const Executors& executors, const Watchdog::Report& overdue) {
   for (const Executor& executor : executors.all()) {
-    std::future<absl::Status> probe = std::async(std::launch::async, Probe, std::cref(executor));
+    // With no thread to be had, it runs on this one.
+    std::future<absl::Status> probe = std::async(Probe, std::cref(executor));
     if (probe.wait_for(Watchdog::kDeadline) == std::future_status::timeout) {
       overdue(absl::DeadlineExceededError(absl::StrCat(
           executor.name, " has not finished a test route in ", Watchdog::kDeadline.count(), " s")));

@@ -6,6 +6,7 @@ cc_library(
     hdrs = glob(["*.h"]),
     visibility = ["//:above_transport"],
     deps = [
+        "//kernels:printable",
         "//kernels/engine",
         "//memory",
         "//memory:descriptor_socket",

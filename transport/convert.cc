@@ -1,6 +1,7 @@
 #include "transport/convert.h"
 
 #include <absl/functional/overload.h>
+#include <absl/strings/strip.h>
 
 #include "kernels/engine/tensor_memory.h"
 #include "transport/wire_limits.h"
@@ -160,6 +161,11 @@ absl::Status CountInline(std::string_view name, const Tensor& shape, int64_t& by
       "%s must keep a message's inline tensors within %d bytes, but brings them to %d; share it "
       "as a buffer, over a Unix socket",
       name, kMaxInlineBytes, bytes));
+}
+
+std::string PathOf(const google::protobuf::Descriptor& request) {
+  return absl::StrCat("/", request.file()->service(0)->full_name(), "/",
+                      absl::StripSuffix(request.name(), "Request"));
 }
 
 }  // namespace moeroute::transport

@@ -36,6 +36,9 @@ Tensor InlineData(const Tensor& shape, v1::Tensor& message);
 // Adds the tensor to a count of a message's inline bytes, and refuses it if they are too many.
 absl::Status CountInline(std::string_view name, const Tensor& shape, int64_t& bytes);
 
+// gRPC's name for the method that takes such a request.
+std::string PathOf(const google::protobuf::Descriptor& request);
+
 inline grpc::Status ToGrpc(const absl::Status& status) {
   return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())};
 }

@@ -2,14 +2,14 @@
 
 #include <absl/strings/numbers.h>
 #include <grpcpp/create_channel.h>
+#include <grpcpp/generic/generic_stub.h>
 #include <sys/socket.h>
 
 #include <algorithm>
 
 #include "kernels/cuda/runtime.h"
 #include "kernels/engine/tensor_memory.h"
-#include "memory/descriptor_socket.h"
-#include "transport/fork_guard.h"
+#include "kernels/printable.h"
 #include "transport/secret.h"
 #include "transport/wire_limits.h"
 
@@ -27,6 +27,11 @@ absl::Status EncodeInline(kernels::Operator& op, v1::Operation& operation) {
 
 }  // namespace
 
+absl::Status At(const Address& address, const absl::Status& status) {
+  if (status.ok()) return status;
+  return Printable(Prefixed(absl::StrCat("server at ", address.ToString(), ": "), status));
+}
+
 Link::Link(Address address, absl::Duration timeout, const Tls& pem)
     : address_(std::move(address)), timeout_(timeout) {
   grpc::ChannelArguments arguments;
@@ -37,13 +42,54 @@ Link::Link(Address address, absl::Duration timeout, const Tls& pem)
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   const auto credentials = pem.given() ? grpc::SslCredentials({pem.ca, pem.key, pem.certificate})
                                        : grpc::InsecureChannelCredentials();
-  stub_ =
-      v1::Routing::NewStub(grpc::CreateCustomChannel(address_.Target(), credentials, arguments));
+  if (address_.host.starts_with("dns:")) arguments.SetLoadBalancingPolicyName("round_robin");
+  channel_ = grpc::CreateCustomChannel(address_.Target(), credentials, arguments);
 }
 
-Link::~Link() { ForgetSocket(socket_.get()); }
+absl::Status Link::Exchange(const std::string& path, const Message& request, Message& response) {
+  grpc::ClientContext context;
+  context.set_deadline(absl::ToChronoTime(absl::Now() + Patience::Left(timeout_)));
+  grpc::CompletionQueue queue;
+  const auto call = grpc::TemplatedGenericStub<Message, Message>(channel_).PrepareUnaryCall(
+      &context, path, request, &queue);
+  grpc::Status status;
+  call->StartCall();
+  call->Finish(&response, &status, nullptr);
+  void* tag = nullptr;
+  bool ok = false;
+  // gRPC keeps the deadline.
+  const absl::Status waited = Patience::Await(absl::InfiniteDuration(), [&](absl::Duration slice) {
+    return queue.AsyncNext(&tag, &ok, absl::ToChronoTime(absl::Now() + slice)) ==
+           grpc::CompletionQueue::GOT_EVENT;
+  });
+  if (!waited.ok()) {
+    context.TryCancel();
+    queue.Next(&tag, &ok);
+  }
+  return FromGrpc(status);
+}
+
+absl::Status Link::Await(absl::FunctionRef<bool(absl::Duration)> done) const {
+  return At(address_, Patience::Await(timeout_, done));
+}
+
+absl::StatusOr<std::unique_lock<std::timed_mutex>> Link::Lock(std::timed_mutex& mutex) const {
+  auto lock = Patience::Lock(mutex, timeout_);
+  RETURN_IF_ERROR(At(address_, lock.status()));
+  return lock;
+}
+
+absl::StatusOr<memory::Packet> Link::ReceiveAnswer() {
+  absl::StatusOr<memory::Packet> answer;
+  RETURN_IF_ERROR(Patience::Await(timeout_, [&](absl::Duration slice) {
+    answer = memory::Receive(socket_, slice);
+    return !absl::IsDeadlineExceeded(answer.status());
+  }));
+  return answer;
+}
 
 absl::Status Link::Open() {
+  const Patience patience;
   // The session comes first, since only its socket can say why a client is refused.
   if (address_.is_unix()) RETURN_IF_ERROR(Noted(OpenSession()));
   ASSIGN_OR_RETURN(devices_, Call(&Stub::ListDevices, v1::ListDevicesRequest()));
@@ -52,8 +98,8 @@ absl::Status Link::Open() {
 
 absl::Status Link::OpenSession() {
   ASSIGN_OR_RETURN(socket_, memory::Connect(address_.SessionPath()));
-  WatchSocket(socket_.get());
-  ASSIGN_OR_RETURN(memory::Packet greeting, memory::Receive(socket_, timeout_));
+  not_inherited_.emplace(socket_.get());
+  ASSIGN_OR_RETURN(memory::Packet greeting, ReceiveAnswer());
   ASSIGN_OR_RETURN(token_, TokenIn(std::move(greeting.bytes)));
   return absl::OkStatus();
 }
@@ -64,19 +110,18 @@ absl::Status Link::Noted(const absl::Status& status) {
   // The server itself gives these, once it has finished with the call.
   if (code == kOk || code == kInvalidArgument || code == kOutOfRange || code == kNotFound ||
       code == kResourceExhausted) {
-    return status;
+    return Printable(status);
   }
   failed_ = true;
   const bool gone = code == kUnauthenticated || code == kCancelled;
-  return {gone ? kUnavailable : code,
-          absl::StrCat("server at ", address_.ToString(), ": ", status.message())};
+  return At(address_, {gone ? kUnavailable : code, status.message()});
 }
 
 absl::StatusOr<uint64_t> Link::SendDescriptor(const memory::Descriptor& descriptor) {
-  const std::lock_guard lock(socket_mutex_);
+  ASSIGN_OR_RETURN(const auto lock, Lock(socket_mutex_));
   if (failed_) return Noted(absl::UnavailableError("another call on this connection failed"));
   RETURN_IF_ERROR(Noted(memory::Send(socket_, "d", descriptor.get())));
-  const absl::StatusOr<memory::Packet> answer = memory::Receive(socket_, timeout_);
+  const absl::StatusOr<memory::Packet> answer = ReceiveAnswer();
   RETURN_IF_ERROR(Noted(answer.status()));
   uint64_t id = 0;
   if (absl::SimpleAtoi(answer->bytes, &id) && id != 0) return id;
@@ -84,11 +129,13 @@ absl::StatusOr<uint64_t> Link::SendDescriptor(const memory::Descriptor& descript
 }
 
 absl::StatusOr<memory::Descriptor> Link::Redeem(std::string_view ticket, Offered which) {
-  const std::lock_guard lock(socket_mutex_);
+  ASSIGN_OR_RETURN(const auto lock, Lock(socket_mutex_));
   RETURN_IF_ERROR(Noted(memory::Send(socket_, ClaimFor(ticket, which))));
-  absl::StatusOr<memory::Packet> answer = memory::Receive(socket_, timeout_);
+  absl::StatusOr<memory::Packet> answer = ReceiveAnswer();
   RETURN_IF_ERROR(Noted(answer.status()));
   if (answer->descriptor.valid()) return std::move(answer->descriptor);
+  if (answer->bytes == "1")
+    return absl::ResourceExhaustedError("this process has no room for another descriptor");
   return Invalid("ticket must be of a lane that is open on the server, got one that is not");
 }
 

@@ -1,14 +1,18 @@
 #pragma once
 
-#include <grpcpp/client_context.h>
+#include <grpcpp/channel.h>
 
 #include <atomic>
 #include <mutex>
+#include <optional>
 
+#include "memory/descriptor_socket.h"
 #include "memory/region.h"
 #include "proto/routing.grpc.pb.h"
 #include "transport/address.h"
 #include "transport/convert.h"
+#include "transport/fork_guard.h"
+#include "transport/patience.h"
 #include "transport/secret.h"
 #include "transport/tls.h"
 
@@ -18,12 +22,14 @@ using Stub = v1::Routing::Stub;
 template <class Request, class Response>
 using Method = grpc::Status (Stub::*)(grpc::ClientContext*, const Request&, Response*);
 
+// The same status, with the server's address before an error's message.
+absl::Status At(const Address& address, const absl::Status& status);
+
 // A gRPC channel to one run of a server and, over a Unix socket, a session with it. Thread-safe.
 class Link {
  public:
   // `pem` has the files' contents.
   Link(Address address, absl::Duration timeout, const Tls& pem = {});
-  ~Link();
 
   absl::Status Open();
 
@@ -36,13 +42,16 @@ class Link {
 
   // Gives gRPC's own status, and draws no conclusion from it.
   template <class Request, class Response>
-  absl::StatusOr<Response> CallAsIs(Method<Request, Response> method, const Request& request) {
-    grpc::ClientContext context;
-    context.set_deadline(absl::ToChronoTime(absl::Now() + timeout_));
+  absl::StatusOr<Response> CallAsIs(Method<Request, Response> /*method*/, const Request& request) {
+    static const std::string& path = *new std::string(PathOf(*Request::descriptor()));
     Response response;
-    RETURN_IF_ERROR(FromGrpc((*stub_.*method)(&context, request, &response)));
+    RETURN_IF_ERROR(Exchange(path, request, response));
     return response;
   }
+
+  // As Patience's, with this link's time-out and its address in an error.
+  absl::Status Await(absl::FunctionRef<bool(absl::Duration)> done) const;
+  absl::StatusOr<std::unique_lock<std::timed_mutex>> Lock(std::timed_mutex& mutex) const;
 
   // Returns the id that RegisterBuffer takes.
   absl::StatusOr<uint64_t> SendDescriptor(const memory::Descriptor& descriptor);
@@ -76,17 +85,20 @@ class Link {
   std::string UuidOnServer(Device gpu) const;
 
  private:
+  absl::Status Exchange(const std::string& path, const Message& request, Message& response);
   absl::Status OpenSession();
+  absl::StatusOr<memory::Packet> ReceiveAnswer();
   absl::Status Noted(const absl::Status& status);
   absl::StatusOr<uint64_t> Register(v1::RegisterBufferRequest request, uint64_t size,
                                     const std::string& uuid);
 
   Address address_;
   absl::Duration timeout_;
-  std::unique_ptr<Stub> stub_;
+  std::shared_ptr<grpc::Channel> channel_;
   v1::ListDevicesResponse devices_;
-  std::mutex socket_mutex_;
+  std::timed_mutex socket_mutex_;
   memory::Descriptor socket_;
+  std::optional<ClosedInChildren> not_inherited_;
   std::string token_;
   std::atomic<bool> failed_ = false;
 };

@@ -1,10 +1,12 @@
 // Session tokens and tickets.
 #pragma once
 
+#include <absl/log/check.h>
+#include <absl/strings/escaping.h>
 #include <absl/strings/str_cat.h>
+#include <unistd.h>
 
 #include <cstdlib>
-#include <random>
 #include <string>
 
 #include "kernels/status.h"
@@ -12,8 +14,9 @@
 namespace moeroute::transport {
 
 inline std::string NewSecret() {
-  std::random_device random("/dev/urandom");
-  return absl::StrFormat("%08x%08x%08x%08x", random(), random(), random(), random());
+  std::string bytes(16, '\0');
+  PCHECK(getentropy(bytes.data(), bytes.size()) == 0);  // It needs no descriptor.
+  return absl::BytesToHexString(bytes);
 }
 
 // A mistyped one is nearly a secret, so it is not repeated.

@@ -30,6 +30,7 @@ inline constexpr Limits kServerLimits = {
     {4096}, {16384, 1024 * kGiB}, {65536, 4 * kGiB}, {1024, 64 * kGiB}, {256}};
 inline constexpr uint64_t kMaxArrivingBytes = 2 * kGiB;  // Of all messages that gRPC holds.
 inline constexpr Limit kSessions = {2048};
+inline constexpr Limit kReadings = {16};  // GetActivity's, so that a full server can be watched.
 inline constexpr Limit kInlineOutputs = {UINT64_MAX, 2 * kGiB};  // Of the calls in flight.
 
 }  // namespace moeroute::transport

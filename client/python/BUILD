@@ -31,6 +31,7 @@ SOURCES = glob([
             "//kernels/compare",
             "//kernels/config",
             "//server",
+            "//server:version",
             "@conda//:nanobind_" + abi,
         ],
     )

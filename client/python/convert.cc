@@ -8,6 +8,10 @@
 
 #include <algorithm>
 
+#include "client/python/gil.h"
+#include "kernels/cuda/runtime.h"
+#include "kernels/printable.h"
+
 namespace moeroute::python {
 namespace {
 
@@ -62,7 +66,7 @@ const Field* FindIn(const kernels::FieldList& fields, std::string_view group,
 
 void Raise(const absl::Status& status) {
   if (status.ok()) return;
-  const std::string text(status.message());
+  const std::string text = Printable(status.message());
   const nb::object message = nb::steal(
       PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "backslashreplace"));
   PyErr_SetObject(ExceptionFor(status.code()), message.ptr());
@@ -115,7 +119,15 @@ void PyCall::Set(const Field& field, nb::handle value) {
              field.value);
 }
 
+CallOptions PyCall::options() {
+  CallOptions options = Call::options();
+  if (options.stream == cudaStreamLegacy) unordered_on_ = options.device;
+  return options;
+}
+
 nb::dict PyCall::Outputs() {
+  if (unordered_on_.is_cuda())
+    Raise(WithoutGil([&] { return kernels::Synchronize(unordered_on_, cudaStreamLegacy); }));
   nb::dict outputs;
   for (const Field& field : fields()) {
     if (field.role == kernels::Role::kOutput && array(field))

@@ -29,11 +29,14 @@ class PyCall : public Call<PyArrays> {
   explicit PyCall(const nb::dict& arguments) : PyCall("Route", arguments) {}
 
   Route& route() { return std::get<Route>(op()); }
-  // Those that were given or made, by name.
+  CallOptions options();
+  // Those that were given or made, by name. Waits for them if their library's stream is unknown.
   nb::dict Outputs();
 
  private:
   void Set(const kernels::Field& field, nb::handle value);
+
+  Device unordered_on_;
 };
 
 // The members of a RouterConfig by name. An enumerator is its name, or None if not given.

@@ -5,15 +5,10 @@
 #include <utility>
 
 #include "client/python/convert.h"
+#include "client/python/gil.h"
 #include "client/router.h"
 
 namespace moeroute::python {
-
-template <class Body>
-auto WithoutGil(Body body) {
-  const nb::gil_scoped_release released;
-  return body();
-}
 
 // Owns a C++ object on behalf of a Python one.
 template <class T>
@@ -25,7 +20,8 @@ struct Held {
   void Drop() {
     if (!value) return;
     std::optional<T> last = std::exchange(value, std::nullopt);
-    WithoutGil([&] { last.reset(); });
+    const nb::gil_scoped_release released;
+    last.reset();
   }
 
   std::optional<T> value;

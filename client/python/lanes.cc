@@ -54,7 +54,7 @@ nb::object ViewOf(const Route::Outputs& outputs, nb::handle view) {
       arrays[nb::cast(absl::StripPrefix(field.name, "out."))] = PyArrays::Lend(field.tensor());
     return arrays;
   };
-  return view(nb::bytes(key.data(), key.size()), nb::cpp_function(make));
+  return CallPython(view, nb::bytes(key.data(), key.size()), nb::cpp_function(make));
 }
 
 void BindLane(nb::module_& module) {

@@ -20,7 +20,9 @@
 #include "client/router.h"
 #include "kernels/compare/compare.h"
 #include "kernels/config/model_families.h"
+#include "kernels/printable.h"
 #include "server/server.h"
+#include "server/version.h"
 #include "transport/fork_guard.h"
 #include "transport/link.h"
 #include "transport/pem.h"
@@ -76,7 +78,8 @@ void BindRouter(nb::module_& module) {
             Route& op = call.route();
             const Tensor& gate = op.gate_weight;
             const DType usual = gate.given() ? gate.dtype : DType::kFloat32;
-            const int64_t experts = std::clamp<int64_t>(op.config.num_experts, 0, INT32_MAX / 2) +
+            const int64_t experts =
+                std::clamp<int64_t>(op.config.num_experts, 0, INT32_MAX / 2) +
                 std::clamp<int64_t>(op.config.num_shared_logits, 0, INT32_MAX / 2);
             (gate.given() ? op.hidden_states : op.logits) =
                 Tensor::Matrix(dtype.is_none() ? usual : ToDType("dtype", dtype), 0,
@@ -121,7 +124,10 @@ absl::StatusOr<std::string> ActivityAsJson(const std::string& address, const Tls
   ASSIGN_OR_RETURN(const transport::Address parsed, transport::Address::Parse(address));
   ASSIGN_OR_RETURN(const Tls pem, transport::ReadPem(files));
   transport::Link link(parsed, absl::Seconds(5), pem);
-  RETURN_IF_ERROR(link.Open());
+  const transport::Patience patience;
+  // The session only says whether this user is allowed in.
+  if (absl::Status opened = link.Open(); !opened.ok() && !absl::IsResourceExhausted(opened))
+    return opened;
   ASSIGN_OR_RETURN(const auto activity,
                    link.Call(&transport::Stub::GetActivity, v1::GetActivityRequest()));
   std::string json;
@@ -178,6 +184,9 @@ void BindTools(nb::module_& module) {
 // NOLINTNEXTLINE(performance-unnecessary-value-param): nanobind's signature.
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
+  SurviveUnwindingAtExit();
+  module.attr("version") = kVersion;
+  module.def("printable", [](std::string_view text) { return Printable(text); });
   BindRouter(module);
   BindLanes(module);
   BindServer(module);

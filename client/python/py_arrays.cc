@@ -10,6 +10,7 @@
 #include <algorithm>
 
 #include "client/python/convert.h"
+#include "client/python/gil.h"
 
 namespace moeroute::python {
 namespace {
@@ -26,14 +27,21 @@ nb::dlpack::dtype InDlpack(DType dtype) {
           static_cast<uint8_t>(8 * SizeOf(dtype)), 1};
 }
 
-nb::object Helper(const char* name) { return nb::module_::import_("moeroute._arrays").attr(name); }
+nb::object HelperNamed(const char* name) {
+  return nb::module_::import_("moeroute._arrays").attr(name);
+}
+
+template <class... Args>
+nb::object Helper(const char* name, const Args&... args) {
+  return CallPython(HelperNamed(name), args...);
+}
 
 // It is never freed.
 struct Torch {
   // Null unless `array` is one of its plain tensors. Subclasses may override anything.
   static const Torch* Of(nb::handle array) {
     static const Torch* torch = nullptr;
-    if (torch == nullptr && nb::cast<bool>(Helper("is_torch")(array))) torch = new Torch;
+    if (torch == nullptr && nb::cast<bool>(Helper("is_torch", array))) torch = new Torch;
     const bool plain =
         torch != nullptr && (array.type().is(torch->tensor) || array.type().is(torch->parameter));
     return plain ? torch : nullptr;
@@ -124,7 +132,7 @@ absl::StatusOr<Tensor> PyArrays::View(std::string_view name, nb::handle array, U
   }
   const bool writes = use == Use::kWrite;
   const nb::object pair =
-      Helper("share")(name, array, use <= Use::kReadRows, use == Use::kReadRows);
+      Helper("share", name, array, use <= Use::kReadRows, use == Use::kReadRows);
   const nb::object source = pair[0];
   const DType dtype = ToDType(absl::StrCat(name, ".dtype"), pair[1]);
   Shared shared;
@@ -149,8 +157,8 @@ absl::StatusOr<nb::object> PyArrays::Make(const Array* like, std::string_view na
     return tensor;
   const nb::tuple sizes = shape.rank == 2 ? nb::make_tuple(shape.rows(), shape.columns())
                                           : nb::make_tuple(shape.rows());
-  nb::object array = Helper("empty_like")(like != nullptr ? *like : nb::none(), sizes,
-                                          kernels::NameOf(shape.dtype));
+  nb::object array = Helper("empty_like", like != nullptr ? *like : nb::none(), sizes,
+                            kernels::NameOf(shape.dtype));
   shape = OrRaise(View(name, array, Use::kWrite));
   return array;
 }
@@ -158,15 +166,15 @@ absl::StatusOr<nb::object> PyArrays::Make(const Array* like, std::string_view na
 Stream PyArrays::StreamOf(nb::handle array, Device gpu) {
   // Python may change threads in an import, which a static's own lock would not survive.
   static PyObject* stream_of = nullptr;
-  if (stream_of == nullptr) stream_of = Helper("stream_of").release().ptr();
-  return ToStream(nb::cast<uintptr_t>(nb::handle(stream_of)(array, gpu.cuda_ordinal)));
+  if (stream_of == nullptr) stream_of = HelperNamed("stream_of").release().ptr();
+  return ToStream(nb::cast<uintptr_t>(CallPython(stream_of, array, gpu.cuda_ordinal)));
 }
 
 Device PyArrays::DeviceOf(std::string_view name, nb::handle array) {
-  return {nb::cast<int>(Helper("gpu_of")(name, array))};
+  return {nb::cast<int>(Helper("gpu_of", name, array))};
 }
 
-nb::object PyArrays::NameOfDType(nb::handle dtype) { return Helper("dtype_name")(dtype); }
+nb::object PyArrays::NameOfDType(nb::handle dtype) { return Helper("dtype_name", dtype); }
 
 nb::tuple PyArrays::Lend(const Tensor& tensor) {
   const nb::capsule owner(new std::shared_ptr<void>(tensor.owner), [](void* held) noexcept {

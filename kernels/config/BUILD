@@ -17,8 +17,12 @@ cc_library(
     ],
     hdrs = ["model_families.h"],
     visibility = [
-        "//client/python:__pkg__",
+        "//client:__subpackages__",
         "//kernels:__subpackages__",
     ],
-    deps = ["//kernels/topk"],
+    deps = [
+        "//kernels:printable",
+        "//kernels/topk",
+    ],
+    alwayslink = True,  # Into //:libmoeroute.so.
 )

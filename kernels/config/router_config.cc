@@ -5,6 +5,7 @@
 
 #include "kernels/config/model_json.h"
 #include "kernels/config/read_router.h"
+#include "kernels/printable.h"
 #include "kernels/topk/selection.h"
 
 namespace moeroute {
@@ -47,7 +48,7 @@ absl::StatusOr<RouterConfig> RouterConfig::FromFile(const std::string& path,
   if (std::filesystem::is_directory(file, ignored)) file /= "config.json";
   const absl::StatusOr<std::string> text = ReadFile(file);
   absl::StatusOr<RouterConfig> config = text.ok() ? FromJson(*text, layer) : text.status();
-  RETURN_IF_ERROR(Prefixed(file.string() + ": ", config.status()));
+  RETURN_IF_ERROR(Printable(Prefixed(file.string() + ": ", config.status())));
   return config;
 }
 

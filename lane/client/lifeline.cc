@@ -5,7 +5,6 @@
 #include <array>
 
 #include "memory/descriptor_socket.h"
-#include "transport/fork_guard.h"
 
 namespace moeroute::lane {
 
@@ -16,11 +15,9 @@ absl::StatusOr<std::unique_ptr<Lifeline>> Lifeline::Create() {
   std::unique_ptr<Lifeline> lifeline(new Lifeline);
   lifeline->near_ = memory::Descriptor(ends[0]);
   lifeline->far_ = memory::Descriptor(ends[1]);
-  transport::WatchSocket(ends[0]);
+  lifeline->not_inherited_.emplace(ends[0]);
   return lifeline;
 }
-
-Lifeline::~Lifeline() { transport::ForgetSocket(near_.get()); }
 
 std::jthread Lifeline::Watch(memory::Descriptor far, std::function<void()> cut) {
   return std::jthread([far = std::move(far), cut = std::move(cut)](const std::stop_token& stop) {

@@ -4,9 +4,11 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <thread>
 
 #include "memory/descriptor.h"
+#include "transport/fork_guard.h"
 
 namespace moeroute::lane {
 
@@ -15,7 +17,6 @@ class Lifeline {
  public:
   static absl::StatusOr<std::unique_ptr<Lifeline>> Create();
   Lifeline(const Lifeline&) = delete;
-  ~Lifeline();
 
   const memory::Descriptor& for_sources() const { return far_; }
   // In a source: calls `cut` on a thread of its own, once the lifeline has gone.
@@ -26,6 +27,7 @@ class Lifeline {
 
   memory::Descriptor near_;
   memory::Descriptor far_;
+  std::optional<transport::ClosedInChildren> not_inherited_;
 };
 
 }  // namespace moeroute::lane

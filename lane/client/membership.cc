@@ -15,7 +15,6 @@
 #include "memory/cuda_vmm.h"
 #include "memory/host.h"
 #include "memory/pinned.h"
-#include "transport/fork_guard.h"
 
 namespace moeroute::lane {
 namespace {
@@ -61,7 +60,7 @@ absl::StatusOr<std::unique_ptr<Membership>> Membership::Open(Offer offer) {
   self->presence_ = memory::Descriptor(
       open(absl::StrCat("/proc/self/fd/", offer.ring.get()).c_str(), O_RDONLY | O_CLOEXEC));
   if (!self->presence_.valid()) return absl::ErrnoToStatus(errno, "opening a ring through /proc");
-  transport::WatchSocket(self->presence_.get());
+  self->not_inherited_.emplace(self->presence_.get());
   self->offer_ = std::move(offer);
 
   // Its first counted step is the first that has been neither sent nor waited for.
@@ -71,8 +70,6 @@ absl::StatusOr<std::unique_ptr<Membership>> Membership::Open(Offer offer) {
   if (!awaited.named && ring.sent.progress.Load().count < count) ring.sent.progress.Put({count});
   return self;
 }
-
-Membership::~Membership() { transport::ForgetSocket(presence_.get()); }
 
 void Membership::WatchOwner(Signals& signals) {
   signals.owner_gone.Put(0);

@@ -7,6 +7,7 @@
 
 #include "lane/protocol/source_calls.h"
 #include "memory/region.h"
+#include "transport/fork_guard.h"
 
 namespace moeroute::lane {
 
@@ -25,7 +26,6 @@ class Membership {
   static absl::StatusOr<Terms> TermsIn(const memory::Descriptor& ring);
   static absl::StatusOr<std::unique_ptr<Membership>> Open(Offer offer);
   Membership(const Membership&) = delete;
-  ~Membership();
 
   const Terms& terms() const { return terms_; }
   const RingLayout& layout() const { return layout_; }
@@ -53,7 +53,8 @@ class Membership {
   RingLayout layout_;
   memory::Region mapping_;
   memory::Descriptor presence_;  // Has a shared lock on the ring, which ends with this process.
-  uint64_t holder_ = 0;          // 0 until it takes over.
+  std::optional<transport::ClosedInChildren> not_inherited_;
+  uint64_t holder_ = 0;  // 0 until it takes over.
   Word<Slowness> slowness_;
   std::jthread watcher_;
 };

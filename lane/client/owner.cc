@@ -158,7 +158,9 @@ absl::StatusOr<Route::Outputs> Owner::Finish(const SubmitCall* submit, Stream st
     if (end_->device().is_cuda() && !frame->plan->has_gate()) {
       ASSIGN_OR_RETURN(const kernels::Pipeline* const route, frame->Lower(&channel_.state->live));
       const std::optional<cudaError_t> small =
-          route->MayFuse() ? TryLaunchSmallStep(submit, wait, *route->select, route->groups, end_->queue(stream)) : std::nullopt;
+          route->MayFuse()
+              ? TryLaunchSmallStep(submit, wait, *route->select, route->groups, end_->queue(stream))
+              : std::nullopt;
       if (small) return End::Launched(*small);
     }
     if (submit != nullptr) RETURN_IF_ERROR(end_->Do(*submit, stream));
@@ -204,7 +206,8 @@ absl::StatusOr<Route::Outputs> Owner::FinishMerged(Stream stream) {
     call.gathering.inputs_on_gpu = memory_->terms.inputs_on_gpu != 0;
     call.output_bytes = frame->output_bytes;
     outputs = frame->call.out;
-    if (channel_.routes_in_line) uncounted_.emplace(uint32_t{request_->plan}, outputs.ids);
+    if (channel_.routes_in_line)
+      uncounted_.emplace(static_cast<uint32_t>(request_->plan), outputs.ids);
   }
   if (ring_.tokens.row_bytes != 0) {
     call.gathering.tokens = {ring_.tokens, channel_.outputs + layout_.output_bytes()};

@@ -64,25 +64,30 @@ absl::Status Registration::RegisterOver(std::unique_ptr<transport::Link> link) {
   return absl::OkStatus();
 }
 
-void Registration::Updated(const kernels::Plan& plan) {
+absl::Status Registration::Updated(const kernels::Plan& plan) {
   // The keeper may be held up by a stalled server, and an update must not be.
-  const std::unique_lock lock(mutex_, kCheckInterval);
-  bool told = lock && registered_;
-  for (size_t i = 0; told && i < details_.plans.size(); ++i) {
+  std::unique_lock lock(mutex_, std::defer_lock);
+  const bool reachable = details_.memory->header().paused.Load() == 0 &&
+                         lock.try_lock_for(kCheckInterval) && registered_;
+  absl::Status told = reachable ? absl::OkStatus() : absl::UnavailableError("not registered");
+  for (size_t i = 0; told.ok() && i < details_.plans.size(); ++i) {
     if (details_.plans[i].get() == &plan)
-      told = link_->UpdatePlan(plan_ids_[i], details_.plans[i]->Constants()).ok();
+      told = link_->UpdatePlan(plan_ids_[i], details_.plans[i]->Constants());
   }
-  if (told) return;
+  if (told.ok()) return told;
   const std::lock_guard pausing(pause_mutex_);
   ++missed_updates_;
   Pause(true);
   std::this_thread::sleep_for(std::chrono::nanoseconds(2 * kResidentLifeNs));
+  return told;
 }
 
 void Registration::Keep(const std::stop_token& stop) {
+  const auto stopped = [&] { return stop.stop_requested(); };
+  const transport::Interruption on_stop(stopped);
   std::condition_variable_any never;
   std::unique_lock lock(mutex_);
-  while (!never.wait_for(lock, stop, kCheckInterval, [&] { return stop.stop_requested(); })) {
+  while (!never.wait_for(lock, stop, kCheckInterval, stopped)) {
     registered_ = registered_ && link_->Usable() && details_.memory->header().paused.Load() == 0;
     if (registered_) continue;
     // Two servers must never write the answer slot, so the last one has to let go first.

@@ -29,8 +29,8 @@ class Registration {
   absl::Status Start(std::unique_ptr<transport::Link> link);
 
   // Tells the server of a plan's new constants. If it cannot, the server routes nothing more until
-  // the lane has been registered again.
-  void Updated(const kernels::Plan& plan);
+  // the lane has been registered again; an error only says why.
+  absl::Status Updated(const kernels::Plan& plan);
 
  private:
   // Under mutex_.

@@ -45,8 +45,8 @@ bool Send(std::string_view bytes, const Holdings& holdings) {
   NameHoldings(request, holdings);
   grpc::ServerContext context;
   Response response;
-  const grpc::Status status = (FuzzedServer().service.*kMethod)(&context, &request, &response);
-  CHECK_NE(status.error_code(), grpc::INTERNAL) << status.error_message();
+  const absl::Status status = (FuzzedServer().service.*kMethod)(context, request, response);
+  CHECK(!absl::IsInternal(status)) << status;
   return status.ok();
 }
 

@@ -70,7 +70,7 @@ bool Run(std::string_view input) {
     request.set_size_bytes(header.size);
     grpc::ServerContext context;
     v1::RegisterBufferResponse response;
-    if (!server.service.RegisterBuffer(&context, &request, &response).ok()) continue;
+    if (!server.service.RegisterBuffer(context, request, response).ok()) continue;
     const auto session = OrDie(server.sessions.Find("", request.session_token()));
     OrDie(session->buffers.Find(response.buffer_id()))->region.as<char>()[header.size - 1] = 1;
     accepted = true;

@@ -118,7 +118,8 @@ TEST_P(Lanes, NeverUseConstantsWhoseUpdateTheServerMissed) {
   const Lane lane = Open();
   server_->Freeze();
   prototype_.bias = NormalVector(random_, 256, 1);
-  ASSERT_OK(plan_->Update({.bias = prototype_.bias}, stream_.get()));
+  ASSERT_THAT(plan_->Update({.bias = prototype_.bias}, stream_.get()),
+              FailsWith(absl::StatusCode::kDeadlineExceeded, "the plan is updated"));
   server_->Stop(SIGKILL);
   StartServer();
   EXPECT_TRUE(Eventually([&] {

@@ -54,6 +54,27 @@ def test_tensors_come_back_on_their_device(router, device, convert):
     assert ids.tolist() == BEST
 
 
+def test_cupy_arrays_are_routed_on_cupys_stream(router, gpu):
+    cupy = pytest.importorskip("cupy", reason="needs CuPy")
+    with cupy.cuda.Stream(non_blocking=True):
+        slow = cupy.zeros((8192, 8192), cupy.float32)
+        logits = cupy.asarray(LOGITS) + (slow @ slow)[:6, :8]
+        ids = router.topk_softmax(cupy.asfortranarray(logits), topk=2).ids
+        assert isinstance(ids, cupy.ndarray)
+        assert ids.tolist() == BEST
+
+
+def test_jax_arrays_are_routed_in_jaxs_order(router, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jnp = pytest.importorskip("jax.numpy", reason="needs JAX")
+    slow = jnp.zeros((2048, 2048))
+    logits = (jnp.asarray(LOGITS) + (slow @ slow)[:6, :8]).astype(jnp.bfloat16)
+    first, second = (router.topk_softmax(each, topk=2).ids for each in (logits, -logits))
+    assert isinstance(first, jnp.ndarray)
+    assert (first + 0).tolist() == BEST
+    assert (second + 0).tolist() == np.argsort(LOGITS)[:, :2].tolist()
+
+
 class Subclass(torch.Tensor):
     pass
 

@@ -4,6 +4,7 @@
 #include "kernels/cuda/runtime.h"
 #include "kernels/engine/tensor_memory.h"
 #include "tests/conformance/generator.h"
+#include "tests/support/process.h"
 
 namespace moeroute::test {
 namespace {
@@ -16,6 +17,14 @@ int64_t BytesOf(Operator& op) {
   for (const kernels::Field& field : kernels::FieldsOf(op).GivenTensors())
     bytes += field.tensor().span_bytes();
   return bytes;
+}
+
+// A server that is short of something refuses, and is asked again.
+template <class Ask>
+auto UntilTaken(Ask ask) {
+  decltype(ask()) result;
+  Eventually([&] { return !absl::IsResourceExhausted((result = ask()).status()); });
+  return result;
 }
 
 Tensor Shared(const kernels::Field& field) {
@@ -50,10 +59,11 @@ MixedClient::MixedClient(std::string unix_address, std::string tcp_address, Devi
 }
 
 void MixedClient::Connect() {
-  by_socket_ = OrDie(Router::Connect(unix_address_));
-  by_tcp_ = OrDie(Router::Connect(tcp_address_));
-  plan_ = OrDie(by_socket_.MakePlan(prototype_));
-  lane_ = OrDie(Lane::Open(by_socket_, {*plan_}, {kRows, device_, absl::Seconds(1)}));
+  by_socket_ = OrDie(UntilTaken([&] { return Router::Connect(unix_address_); }));
+  by_tcp_ = OrDie(UntilTaken([&] { return Router::Connect(tcp_address_); }));
+  plan_ = OrDie(UntilTaken([&] { return by_socket_.MakePlan(prototype_); }));
+  lane_ = OrDie(UntilTaken(
+      [&] { return Lane::Open(by_socket_, {*plan_}, {kRows, device_, absl::Seconds(1)}); }));
 }
 
 std::string MixedClient::RunRoute(bool by_lane) {
@@ -63,8 +73,10 @@ std::string MixedClient::RunRoute(bool by_lane) {
   Route inputs = {.logits = logits_};
   inputs.logits.shape[0] = call.logits.rows();
   CHECK_OK(kernels::Copy(call.logits, inputs.logits, stream_.get()));
-  const auto outputs =
-      by_lane ? lane_->Run(*plan_, inputs, stream_.get()) : plan_->Run({.logits = call.logits});
+  const auto outputs = UntilTaken([&] {
+    return by_lane ? lane_->Run(*plan_, inputs, stream_.get())
+                   : plan_->Run({.logits = call.logits});
+  });
   if (!outputs.ok()) return outputs.status().ToString();
   CHECK_OK(kernels::Synchronize(device_, stream_.get()));
   return FirstDifference(Route{.out = *outputs}, Route{.out = OrDie(Router::Local().Run(call))});
@@ -79,9 +91,12 @@ std::string MixedClient::Call() {
   const uint64_t way = random_() % 5;
   if (way >= 3) return RunRoute(way == 4);
   const Case& chosen = cases_[random_() % cases_.size()];
-  Operator call = chosen.call;
-  const absl::Status status = RunOn(way == 0 ? by_tcp_ : by_socket_, call);
-  return status.ok() ? FirstDifference(call, chosen.expected) : status.ToString();
+  const auto difference = UntilTaken([&]() -> absl::StatusOr<std::string> {
+    Operator call = chosen.call;
+    RETURN_IF_ERROR(RunOn(way == 0 ? by_tcp_ : by_socket_, call));
+    return FirstDifference(call, chosen.expected);
+  });
+  return difference.value_or(difference.status().ToString());
 }
 
 }  // namespace moeroute::test

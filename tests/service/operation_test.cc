@@ -5,6 +5,8 @@
 #include <sys/wait.h>
 
 #include <csignal>
+#include <filesystem>
+#include <fstream>
 #include <future>
 
 #include "memory/descriptor_socket.h"
@@ -72,6 +74,7 @@ TEST_F(Operation, AllCallsInFlightAreLimited) {
   Hold(client_, transport::kServerLimits.calls.count, 60'000, /*in_session=*/false);
   EXPECT_THAT(other_.Ids(InlineTop1()),
               FailsWith(kResourceExhausted, "the server must have at most 256 calls in flight"));
+  EXPECT_OK(other_.CallAsIs(&Stub::GetActivity, v1::GetActivityRequest()));
   server_.Stop(SIGKILL);
 }
 
@@ -121,6 +124,25 @@ TEST(Limits, ARequestTenTimesPastEachIsRefusedUnderAMemoryCap) {
     EXPECT_THAT(send(), testing::AnyOf(IsInvalid(refusal), FailsWith(kResourceExhausted, refusal)));
   });
   EXPECT_OK(RawClient(server.unix_address).Ids(InlineTop1()));
+}
+
+TEST(Limits, MemoryIsSetAsideWithinAContainersLimit) {
+  constexpr uint64_t kMiB = 1 << 20;
+  for (const auto& [limit, stat, key] :
+       {std::array{"/memory.max", "/memory.stat", "anon "},
+        {"/memory/memory.limit_in_bytes", "/memory/memory.stat", "total_rss "}}) {
+    const TemporaryFolder cgroups;
+    std::filesystem::create_directory(cgroups.path() + "/memory");
+    std::ofstream(cgroups.path() + limit) << 800 * kMiB;
+    std::ofstream(cgroups.path() + stat) << "file 999999999\n" << key << 200 * kMiB;
+    server::MemoryRoom room(cgroups.path());
+    EXPECT_EQ(room.Limit(), 800 * kMiB);
+    std::shared_ptr<void> first = OrDie(room.SetAside(300 * kMiB));
+    EXPECT_THAT(room.SetAside(201 * kMiB),
+                FailsWith(kResourceExhausted, "at most the 209715200 bytes"));
+    first = nullptr;
+    EXPECT_OK(room.SetAside(500 * kMiB));
+  }
 }
 
 TEST(Limits, SessionsShareTheServersQuota) {

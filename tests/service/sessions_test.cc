@@ -10,6 +10,7 @@
 #include "server/server.h"
 #include "tests/service/doomed_client.h"
 #include "tests/service/raw_client.h"
+#include "transport/wire_limits.h"
 
 namespace moeroute::test {
 namespace {
@@ -94,6 +95,27 @@ TEST(Sessions, AStalledServerGivesATimeOutAndThenServesAgain) {
   EXPECT_THAT(router.Run(Top1()), FailsWith(kDeadlineExceeded, "server at " + server.unix_address));
   server.Thaw();
   EXPECT_TRUE(Eventually([&] { return router.Run(Top1()).ok(); }));
+}
+
+TEST(Sessions, DroppedPlansAreReleasedBeforeTheNextIsMade) {
+  const ServerProcess server("cpu");
+  const Router router = OrDie(Router::Connect(server.unix_address));
+  for (int round = 0; round < 2; ++round) {
+    std::vector<Plan<TopkSoftmax>> plans;
+    while (plans.size() < transport::kSessionLimits.plans.count)
+      plans.push_back(OrDie(router.MakePlan(Top1())));
+    EXPECT_THAT(router.MakePlan(Top1()), FailsWith(kResourceExhausted, "1024 plans"));
+  }
+}
+
+TEST(Sessions, APathsControlCharactersAreSpeltOut) {
+  const TemporaryFolder folder;
+  const std::string path = folder.path() + "/\n\x1b\u009b\u00e9";
+  const auto spelt_out = testing::HasSubstr("/\\n\\x1b\\xc2\\x9b\u00e9");
+  EXPECT_THAT(Router::Connect("unix:" + path).status().message(), spelt_out);
+  EXPECT_THAT(RouterConfig::FromFile(path).status().message(), spelt_out);
+  const auto server = OrDie(Server::Start({{"unix:" + path}, {"cpu"}}));
+  EXPECT_THAT(Server::Start({{"unix:" + path}, {"cpu"}}).status().message(), spelt_out);
 }
 
 TEST(Sessions, RoutersAndPlansGoOnAfterTheServerRestarts) {

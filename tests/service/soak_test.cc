@@ -15,6 +15,14 @@ namespace {
 
 constexpr int kClients = 64;
 
+int Calls() {
+  int calls = 5000;
+  if (const char* text = std::getenv("MOEROUTE_SOAK_CALLS")) {
+    QCHECK(absl::SimpleAtoi(text, &calls)) << "CALLS must be a number, got " << text;
+  }
+  return calls;
+}
+
 // Returns how many others were killed meanwhile.
 int Soak(const ServerProcess& server, Device device, int calls) {
   std::atomic<int> left = calls;
@@ -47,10 +55,7 @@ int Soak(const ServerProcess& server, Device device, int calls) {
 TEST(Soak, NoAnswerIsWrongOrLostAndEverythingIsFreed) {
   const Device device = kernels::GpuCount() > 0 ? kGpu : Device::Cpu();
   if (kernels::UnderMps()) GTEST_SKIP() << "needs processes that may be killed: not under MPS";
-  int calls = 5000;
-  if (const char* text = std::getenv("MOEROUTE_SOAK_CALLS")) {
-    ASSERT_TRUE(absl::SimpleAtoi(text, &calls)) << "CALLS must be a number, got " << text;
-  }
+  const int calls = Calls();
   const ServerProcess server(device.ToString());
   const auto used_gpu_mebibytes = [&] {
     size_t free = 0;
@@ -82,6 +87,48 @@ TEST(Soak, NoAnswerIsWrongOrLostAndEverythingIsFreed) {
       "then %.0f\n",
       calls, killed, idle_descriptors, server.OpenDescriptors(), memory, server.ResidentMebibytes(),
       gpu_memory, used_gpu_mebibytes());
+}
+
+TEST(Soak, AServerThatIsShortOfDescriptorsAndMemoryOnlyRefuses) {
+  ServerProcess server("cpu", "", {}, {}, {"--nofile=512", "--as=1073741824"});
+  std::atomic<int> sessions_refused = 0;
+  std::atomic<int> calls_refused = 0;
+  const auto take_every_session = [&](const std::stop_token& stop) {
+    do {
+      std::vector<absl::StatusOr<Router>> routers;
+      while (routers.emplace_back(Router::Connect(server.unix_address)).ok()) continue;
+      EXPECT_THAT(routers.back(), FailsWith(absl::StatusCode::kResourceExhausted, ""));
+      ++sessions_refused;
+      routers.clear();
+      absl::SleepFor(absl::Milliseconds(300));
+    } while (!stop.stop_requested());
+  };
+  const auto send_large_calls = [&](const std::stop_token& stop) {
+    v1::TopkSoftmaxRequest request = InlineTop1();
+    RawClient client(server.tcp_address);
+    for (int64_t turn = 0; turn < 3 || !stop.stop_requested(); ++turn) {
+      const int64_t rows = std::array{200'000, 5'000, 50'000}[turn % 3];
+      request.mutable_gating_output()->set_shape(0, rows);
+      request.mutable_gating_output()->set_shape(1, 256);
+      request.mutable_gating_output()->mutable_data()->assign(rows * 1024, 0);
+      const absl::StatusOr<Values> ids = client.Ids(request);
+      if (absl::IsResourceExhausted(ids.status())) {
+        ++calls_refused;
+      } else {
+        ASSERT_OK(ids);
+        EXPECT_TRUE(*ids == Values(rows, 0));
+      }
+    }
+  };
+  {
+    const std::array hogs = {std::jthread(take_every_session), std::jthread(send_large_calls),
+                             std::jthread(send_large_calls), std::jthread(send_large_calls)};
+    Soak(server, Device::Cpu(), Calls());
+  }
+  EXPECT_GT(calls_refused, 0);
+  EXPECT_EQ(server.Stop(SIGTERM), 0);
+  absl::PrintF("%d sessions and %d large calls refused\n", sessions_refused.load(),
+               calls_refused.load());
 }
 
 }  // namespace

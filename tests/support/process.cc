@@ -23,9 +23,12 @@ namespace {
 namespace fs = std::filesystem;
 
 std::vector<std::string> ServerCommand(const std::string& devices, const std::string& socket,
-                                       std::vector<std::string> flags) {
+                                       std::vector<std::string> flags,
+                                       const std::vector<std::string>& limits) {
   flags.insert(flags.begin(),
                {ServerProgram(), "--devices=" + devices, "--listen=" + socket + ",127.0.0.1:0"});
+  flags.insert(flags.begin(), limits.begin(), limits.end());
+  if (!limits.empty()) flags.insert(flags.begin(), "/usr/bin/prlimit");
   return flags;
 }
 
@@ -144,9 +147,10 @@ TemporaryFolder::~TemporaryFolder() {
 }
 
 ServerProcess::ServerProcess(const std::string& devices, const std::string& socket,
-                             std::vector<std::string> settings, std::vector<std::string> flags)
+                             std::vector<std::string> settings, std::vector<std::string> flags,
+                             const std::vector<std::string>& limits)
     : Process(ServerCommand(devices, socket.empty() ? "unix:" + path() + "/s.sock" : socket,
-                            std::move(flags)),
+                            std::move(flags), limits),
               std::move(settings)),
       unix_address(AwaitLine("listening on ")),
       tcp_address(AwaitLine("listening on ")) {}

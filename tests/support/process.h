@@ -61,10 +61,11 @@ class TemporaryFolder {
 // moeroute-server on a Unix socket and a loopback port.
 class ServerProcess : private TemporaryFolder, public Process {
  public:
-  // With `socket`, it listens there rather than in a new folder.
+  // With `socket`, it listens there rather than in a new folder. `limits` are prlimit's flags.
   explicit ServerProcess(const std::string& devices, const std::string& socket = "",
                          std::vector<std::string> settings = {},
-                         std::vector<std::string> flags = {});
+                         std::vector<std::string> flags = {},
+                         const std::vector<std::string>& limits = {});
 
   const std::string unix_address;
   const std::string tcp_address;

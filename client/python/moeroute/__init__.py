@@ -1,5 +1,6 @@
 """Mixture-of-Experts routing, in this process or in a server."""
 
+from . import _native
 from ._config import RouterConfig
 from ._lane import Lane, LaneStats
 from ._plan import Plan
@@ -9,6 +10,8 @@ from ._router import Router, connect
 from ._server import Server, serve
 from ._source import Source, SourceStats
 from ._tls import Tls
+
+__version__ = _native.version
 
 __all__ = [
     "Lane",

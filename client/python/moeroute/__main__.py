@@ -4,43 +4,13 @@ import argparse
 import sys
 from pathlib import Path
 
-from . import RouterConfig, Tls, _balance, _doctor, _files, _top, connect, local
+from . import Tls, __version__, _balance, _doctor, _native, _route, _top
 from ._program import exec_server
 
 
 def _tls(arguments: argparse.Namespace) -> Tls | None:
     files = Tls(arguments.tls_certificate, arguments.tls_key, arguments.tls_ca)
     return files if any(files) else None
-
-
-def _route(arguments: argparse.Namespace) -> None:
-    config = RouterConfig.from_file(arguments.config, arguments.layer)
-    files = {name: getattr(arguments, name) for name in ("logits", "bias", "input_ids", "tid2eid")}
-    arrays = {
-        name: _files.load(name.replace("_", "-"), file)
-        for name, file in files.items()
-        if file is not None
-    }
-    # Captures often keep a batch dimension.
-    logits = arrays["logits"]
-    if logits.ndim > 0 and logits.shape[-1] == config.num_experts:
-        logits = logits.reshape(-1, config.num_experts)
-    vectors = {name: arrays[name].reshape(-1) for name in ("bias", "input_ids") if name in arrays}
-    with connect(arguments.server, tls=_tls(arguments)) if arguments.server else local() as router:
-        routes = router.route(
-            config,
-            logits,
-            vectors.get("bias"),
-            input_ids=vectors.get("input_ids"),
-            tid2eid=arrays.get("tid2eid"),
-            block_size=arguments.block_size,
-        )
-    outputs = {name: array for name, array in vars(routes).items() if array is not None}
-    _files.save(arguments.out, outputs)
-    print(
-        f"routed {len(logits)} tokens to {config.topk} of {config.num_experts} experts each; "
-        f"wrote {', '.join(outputs)}"
-    )
 
 
 def _add_server(command: argparse.ArgumentParser, default: str) -> None:
@@ -52,6 +22,7 @@ def _add_server(command: argparse.ArgumentParser, default: str) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("moeroute", description="Mixture-of-Experts routing.")
+    parser.add_argument("--version", action="version", version=f"moeroute {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     commands.add_parser("serve", help="serve routing until SIGINT or SIGTERM")
@@ -61,11 +32,12 @@ def _parser() -> argparse.ArgumentParser:
         help="route logits from a file",
         epilog="An ARRAY is a .npy, .npz or .safetensors file, with :NAME if it holds several.",
     )
-    route.set_defaults(run=_route)
+    route.set_defaults(run=lambda given: _route.run(given, _tls(given)))
     route.add_argument("--config", required=True, help="the model's config.json, or its folder")
     route.add_argument("--layer", type=int, help="the layer, where layers differ")
     route.add_argument("--logits", required=True, metavar="ARRAY", help="[..., experts]")
     route.add_argument("--bias", metavar="ARRAY", help="the layer's e_score_correction_bias")
+    route.add_argument("--expert-scale", metavar="ARRAY", help="a factor for each expert")
     route.add_argument("--input-ids", metavar="ARRAY", help="the tokens, for a hash layer")
     route.add_argument("--tid2eid", metavar="ARRAY", help="a hash layer's table")
     route.add_argument("--block-size", type=int, help="also align to blocks of this size")
@@ -125,8 +97,9 @@ def main() -> None:
     arguments = _parser().parse_args()
     try:
         arguments.run(arguments)
-    except (ValueError, OSError, RuntimeError) as error:
-        sys.exit(f"moeroute: {error}")
+    except (ValueError, OSError, RuntimeError, MemoryError) as error:
+        text = str(error).encode(errors="backslashreplace").decode()
+        sys.exit(f"moeroute: {_native.printable(text)}")
     except KeyboardInterrupt:
         sys.exit(130)
 

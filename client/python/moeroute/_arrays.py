@@ -10,11 +10,17 @@ Array = Any  # A NumPy array, a torch tensor, or anything else with __dlpack__.
 Shared = tuple[Any, str]  # Something that DLPack can import, and the name of its dtype.
 
 _DLPACK_CUDA = 2
+_LEGACY_STREAM = 1
 
 
 def _torch_of(array: Array) -> Any:
     torch = sys.modules.get("torch")
     return torch if torch is not None and isinstance(array, torch.Tensor) else None
+
+
+def _cupy_of(array: Array) -> Any:
+    cupy = sys.modules.get("cupy")
+    return cupy if cupy is not None and isinstance(array, cupy.ndarray) else None
 
 
 def dtype_name(dtype: Any) -> str:
@@ -46,11 +52,15 @@ def share(name: str, array: Array, copy: bool, strided: bool) -> Shared:
         return torch.utils.dlpack.to_dlpack(array), dtype_name(array.dtype)
     _check(name, array)
     dtype = dtype_name(array.dtype)
-    if not isinstance(array, np.ndarray):
+    if not (isinstance(array, np.ndarray) or _cupy_of(array)):
         return array, dtype
+    sliced = strided and _has_dense_rows(array.shape, array.strides, array.itemsize)
+    if cupy := _cupy_of(array):
+        with array.device:
+            array = cupy.ascontiguousarray(array) if copy and not sliced else array
+            return array.__dlpack__(stream=-1), dtype  # The call is on its stream.
     if copy:
         native = array.dtype.newbyteorder("=")
-        sliced = strided and _has_dense_rows(array.shape, array.strides, array.itemsize)
         array = np.require(array, native, ["A"] if sliced else ["A", "C"])
     # NumPy's DLPack does not know ml_dtypes' bfloat16.
     return array.view(np.uint16) if dtype == "bfloat16" else array, dtype
@@ -86,15 +96,26 @@ def _raw_stream(torch: Any, gpu: int) -> int:
 
 
 def stream_of(array: Array, gpu: int) -> int:
-    """For an array on that GPU: torch's current stream for a tensor, else CUDA's default stream."""
-    torch = _torch_of(array)
-    return _raw_stream(torch, gpu) if torch else 0
+    """The current stream of its library, for an array on that GPU.
+
+    If that is unknown it is CUDA's legacy stream, which DLPack orders after the library's own work,
+    and which the bindings wait for.
+    """
+    if torch := _torch_of(array):
+        return _raw_stream(torch, gpu)
+    if cupy := _cupy_of(array):
+        with array.device:
+            return int(cupy.cuda.get_current_stream().ptr)
+    return _LEGACY_STREAM
 
 
 def empty_like(like: Array, shape: tuple[int, ...], dtype: str) -> Array:
     """An uninitialised array of the same library and device, or else NumPy's."""
     if torch := _torch_of(like):
         return torch.empty(shape, dtype=getattr(torch, dtype), device=like.device)
+    if cupy := _cupy_of(like):
+        with like.device:
+            return cupy.empty(shape, dtype)
     if isinstance(like, np.ndarray) or not hasattr(like, "__array_namespace__"):
         return np.empty(shape, dtype)
     library = like.__array_namespace__()

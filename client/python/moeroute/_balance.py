@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from . import _files, local
+from . import _files, _saving, local
 from ._activity import Activity
 from ._files import Array
 from ._results import Placement
@@ -29,9 +29,9 @@ def _balance_of(load: Array, slots: Array, slots_a_rank: int) -> list[str]:
 def _save(path: Path, placement: Placement) -> None:
     maps = {name: getattr(placement, name).astype(np.int64) for name in placement._fields[:3]}
     if path.suffix.lower() == ".json":
-        _files.save_json(path, {_SLOTS: maps[_SLOTS]})  # SGLang refuses any other key.
+        _saving.save_json(path, {_SLOTS: maps[_SLOTS]})  # SGLang refuses any other key.
     else:
-        _files.save(path, maps)
+        _saving.save(path, maps)
 
 
 def _from_server(given: argparse.Namespace, tls: Tls | None) -> tuple[Array, Array, int]:
@@ -44,6 +44,7 @@ def _from_server(given: argparse.Namespace, tls: Tls | None) -> tuple[Array, Arr
 
 
 def run(given: argparse.Namespace, tls: Tls | None) -> None:
+    _saving.refuse_own_input(given.out, {"--load": given.load, "--current": given.current})
     if given.load is None:
         load, served, ranks = _from_server(given, tls)
     elif given.server is None:

@@ -102,7 +102,7 @@ def selection(default_scoring: str) -> Formula:
             row = logits(given | {name: rows}) if name == "hidden_states" else rows.float()
             return _weights(given, row, ids, scoring)
 
-        # Padding, dead rows and fallbacks have other weights, and perhaps values that are not finite.
+        # Padding, dead rows and fallbacks have other weights, and may hold what is not finite.
         follows = torch.isclose(from_rows(given[name].detach()), weights, rtol=0.1, atol=1e-4)
         counts = follows.all(1, keepdim=True) & (ids >= 0).any(1, keepdim=True)
         return torch.where(counts, from_rows(torch.where(counts, given[name], 0)), 0)

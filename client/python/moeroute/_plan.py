@@ -26,6 +26,7 @@ class Plan:
         """Replaces constants by others of the same dtype and shape, or a placement by any.
 
         Call it between steps. Calls queued on torch's current stream before this see the old
-        values; later calls and graph replays see the new.
+        values; later calls and graph replays see the new. TimeoutError says that a server has not
+        answered: the update holds, and the server gets it before it routes by this plan again.
         """
         self._native.update({"bias": bias, **constants}, current_stream())

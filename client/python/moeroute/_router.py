@@ -1,6 +1,7 @@
 """The operators. docs/operators.md has their exact rules, and docs/python.md those of arrays."""
 
 import functools
+import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypedDict, TypeVar, Unpack
@@ -413,15 +414,20 @@ class Router:
 def connect(
     address: str | None = None,
     *,
-    timeout: float = 30.0,
+    timeout: float | None = 30.0,
     device_uuid: str | None = None,
     tls: Tls | None = None,
 ) -> Router:
     """A router that calls the server at "unix:PATH" or "HOST:PORT", or else at the default socket.
 
-    `timeout` is each call's, in seconds. `device_uuid` chooses the server's device for calls that
-    have no array on one of its GPUs.
+    `timeout` is how many seconds each call may wait for the server, or None for no limit.
+    `device_uuid` chooses the server's device for calls that have no array on one of its GPUs.
     """
     if not isinstance(address, str | None):
         raise ValueError(f"address must be unix:PATH or HOST:PORT, got {address!r}")
-    return Router(_native.connect(address or "", timeout, device_uuid or "", tls_files(tls)))
+    if not isinstance(device_uuid, str | None):
+        raise ValueError(f"device_uuid must be a string, got {device_uuid!r}")
+    if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout > 0):
+        raise ValueError(f"timeout must be positive, in seconds, or None, got {timeout!r}")
+    seconds = math.inf if timeout is None else float(timeout)
+    return Router(_native.connect(address or "", seconds, device_uuid or "", tls_files(tls)))

@@ -161,7 +161,9 @@ class StandIn:
             ours = self._route(*arguments[: 1 if self._takes_logits else None])
             names = [self._name_of(each, their_ids, ours) for each in theirs]
             if all(names) and {"weights", "dense_weights"} & set(names):
-                dtypes = [None if each.dtype == arguments[0].dtype else each.dtype for each in theirs]
+                dtypes = [
+                    None if each.dtype == arguments[0].dtype else each.dtype for each in theirs
+                ]
                 self._results = list(zip(names, dtypes, strict=True))
                 return
         raise Unfit("its results are not those that its config describes")
@@ -171,14 +173,24 @@ class StandIn:
     ) -> str:
         """Which of our results it is, if any. Where they round to 16 bits, many rows differ."""
         our_ids = self._result("ids", *ours)
-        for name in ("ids", "logits", "weights", "shared_weights", "probabilities", "dense_weights"):
+        for name in (
+            "ids",
+            "logits",
+            "weights",
+            "shared_weights",
+            "probabilities",
+            "dense_weights",
+        ):
             if name == "dense_weights" and their_ids is not None:
                 continue
             mine, other = self._result(name, *ours), theirs
             if mine.shape != other.shape or mine.is_floating_point() != other.is_floating_point():
                 continue
             if name in ("ids", "weights") and their_ids is not None:
-                mine, other = mine.gather(1, our_ids.argsort()), other.gather(1, their_ids.argsort())
+                mine, other = (
+                    mine.gather(1, our_ids.argsort()),
+                    other.gather(1, their_ids.argsort()),
+                )
             tolerance = 0 if name == "ids" else 0.03 * mine.abs().amax(1, keepdim=True)
             if ((mine - other).abs() <= tolerance).all(1).float().mean() > 0.25:
                 return name

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from . import _files
+from . import _saving
 from ._activity import Activity, Counts, Layer
 from ._tls import Tls
 
@@ -76,7 +76,7 @@ def render(activity: Activity, title: str, width: int, height: int, colour: bool
 
 def _export(activity: Activity, path: Path) -> None:
     table = np.array([each.load for each in activity.in_order()])
-    _files.save_array(path, table)
+    _saving.save_array(path, table)
     print(f"wrote the load of {len(table)} layers of {table.shape[1]} experts")
 
 

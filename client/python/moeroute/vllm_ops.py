@@ -70,7 +70,10 @@ def _align_and_scatter(
 ) -> None:
     """`scatter_idx` gets each route's number, or -1 if the route is dropped."""
     routes = topk_ids.numel()
-    if scatter_idx is not None and (scatter_idx.dtype, scatter_idx.numel()) != (torch.int32, routes):
+    if scatter_idx is not None and (scatter_idx.dtype, scatter_idx.numel()) != (
+        torch.int32,
+        routes,
+    ):
         raise RuntimeError(
             f"scatter_idx must be int32, with an element for each of the {routes} routes, got "
             f"{scatter_idx.dtype} {list(scatter_idx.shape)}"

@@ -1,5 +1,6 @@
 """Lanes that a model's layers share: one for each micro-batch."""
 
+import contextlib
 import logging
 import time
 import weakref
@@ -121,7 +122,8 @@ class Lanes:
         if torch.equal(constants, self._uploaded):
             return
         for layer, plan in self._plans.items():
-            plan.update(bias=layer.bias(), **layer.tables())
+            with contextlib.suppress(TimeoutError):  # The lane routes locally meanwhile.
+                plan.update(bias=layer.bias(), **layer.tables())
         self._uploaded = constants
 
     def route(self, layer: Layer, logits: Tensor, inputs: Inputs) -> Routes | None:

@@ -1,5 +1,6 @@
 """One MoE layer of an FFN worker, whose routes are prepared before its step."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -44,7 +45,8 @@ class Experts:
 
     def refresh(self) -> None:
         if self.plan:
-            self.plan.update(bias=self.service.layer.bias(), **self._gate())
+            with contextlib.suppress(TimeoutError):  # The lane routes in line meanwhile.
+                self.plan.update(bias=self.service.layer.bias(), **self._gate())
 
     def blocks(self, tokens: int) -> Blocks | None:
         """What its experts will ask for, if that is known and the plan can give it."""

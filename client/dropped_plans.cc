@@ -1,0 +1,48 @@
+#include "client/dropped_plans.h"
+
+#include "transport/patience.h"
+
+namespace moeroute::client {
+
+void DroppedPlans::Add(uint64_t plan_id) {
+  const std::lock_guard lock(mutex_);
+  waiting_.push_back(plan_id);
+  ++added_;
+  changed_.notify_all();
+  if (!thread_.joinable())
+    thread_ = std::jthread([this](const std::stop_token& stop) { Work(stop); });
+}
+
+absl::Status DroppedPlans::Await() {
+  std::unique_lock lock(mutex_);
+  const uint64_t wanted = added_;
+  lock.unlock();
+  return link_.Await([&](absl::Duration slice) {
+    std::unique_lock waiting(mutex_);
+    return changed_.wait_for(waiting, absl::ToChronoNanoseconds(slice),
+                             [&] { return released_ >= wanted; });
+  });
+}
+
+void DroppedPlans::Work(const std::stop_token& stop) {
+  const auto stopped = [&] { return stop.stop_requested(); };
+  const transport::Interruption on_stop(stopped);
+  v1::ReleasePlanRequest request;
+  request.set_session_token(link_.token());
+  std::unique_lock lock(mutex_);
+  while (changed_.wait(lock, stop, [this] { return !waiting_.empty(); })) {
+    const std::vector<uint64_t> batch = std::exchange(waiting_, {});
+    lock.unlock();
+    for (const uint64_t plan_id : batch) {
+      request.set_plan_id(plan_id);
+      // Otherwise the session is ending, and takes its plans along.
+      if (!stopped() && link_.Usable())
+        link_.Call(&transport::Stub::ReleasePlan, request).IgnoreError();
+    }
+    lock.lock();
+    released_ += batch.size();
+    changed_.notify_all();
+  }
+}
+
+}  // namespace moeroute::client

@@ -1,0 +1,35 @@
+// What the machine lets this process have. gRPC aborts when it cannot allocate, and a container's
+// memory limit kills, so the server refuses work before it gets that far.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <string>
+
+namespace moeroute::server {
+
+inline constexpr uint64_t kStackBytes = 2 << 20;  // Of each of moeroute-server's threads.
+
+// Under `ulimit -v`, `ulimit -d` and a container's limit. Thread-safe.
+class MemoryRoom {
+ public:
+  explicit MemoryRoom(std::string cgroups = "/sys/fs/cgroup") : cgroups_(std::move(cgroups)) {}
+
+  // The lowest of those limits.
+  uint64_t Limit() const;
+  // Sets bytes aside for as long as the result is held, while the caller allocates them.
+  absl::StatusOr<std::shared_ptr<void>> SetAside(uint64_t bytes);
+
+ private:
+  std::string cgroups_;
+  std::mutex mutex_;
+  uint64_t set_aside_ = 0;
+};
+
+// Whether a new session, whose socket has that number, leaves descriptors for those that are open.
+absl::Status CheckDescriptorRoom(int socket, uint64_t open_sessions);
+
+}  // namespace moeroute::server

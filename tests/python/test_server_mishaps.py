@@ -1,0 +1,141 @@
+"""A server on a machine that runs short, or where things around it go away."""
+
+import contextlib
+import os
+import resource
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+
+import numpy as np
+import pytest
+
+import moeroute
+
+ROW = np.float32([[0, 2, 1]])
+
+
+def best(router):
+    return router.topk_softmax(ROW, topk=1).ids.item()
+
+
+def endpoint(address):
+    host, _, port = address.rpartition(":")
+    return host, int(port)
+
+
+def scrape(address):
+    with urllib.request.urlopen(f"http://{address}/metrics", timeout=20) as reply:
+        return reply.read().decode()
+
+
+def eventually(call):
+    deadline = time.monotonic() + 20
+    while time.monotonic() < deadline:
+        with contextlib.suppress(ValueError, ConnectionError):
+            return call()
+        time.sleep(0.05)
+    return call()
+
+
+@pytest.fixture
+def serve(start_server, tmp_path):
+    def start(*flags, limits=()):
+        listen = f"--listen=unix:{tmp_path}/sockets/s,127.0.0.1:0"
+        server = start_server(listen, "--devices=cpu", *flags, prefix=("prlimit", *limits))
+        server.unix, server.tcp = server.after("listening on "), server.after("listening on ")
+        return server
+
+    return start
+
+
+@pytest.mark.parametrize("files", [127, 128])
+def test_one_client_too_many_is_refused_and_top_is_not(serve, files):
+    server = serve(limits=[f"--nofile={files}"])
+    routers = []
+    with pytest.raises(ValueError, match=f"limit of {files} open files"):
+        routers.extend(moeroute.connect(server.unix) for _ in range(files))
+    assert {best(router) for router in routers} == {1}
+    top = [sys.executable, "-m", "moeroute", "top", "--once", f"--server={server.unix}"]
+    assert f"{len(routers)} calls" in subprocess.check_output(top, text=True)
+    routers.clear()
+    assert best(eventually(lambda: moeroute.connect(server.unix))) == 1
+
+
+def test_with_no_descriptor_left_a_client_is_told_so(serve):
+    server = serve()
+    router = moeroute.connect(server.unix)
+    assert best(router) == 1
+    used = set(map(int, os.listdir(f"/proc/{server.process.pid}/fd")))
+    lowest_free = min(set(range(1000)) - used)
+    resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (lowest_free, 1000))
+    with pytest.raises(ValueError, match="Too many open files"):
+        moeroute.connect(server.unix)
+    assert best(router) == 1
+
+
+@pytest.mark.parametrize("limit", ["as", "data"])
+def test_calls_past_the_memory_limit_are_refused(serve, limit):
+    router = moeroute.connect(serve(limits=[f"--{limit}={900 << 20}"]).tcp)
+    logits = np.zeros((200_000, 256), np.float32)
+    with pytest.raises(ValueError, match="the server's memory limit"):
+        router.topk_softmax(logits, topk=8)
+    assert (router.topk_softmax(logits[:50_000], topk=2).ids == [0, 1]).all()
+
+
+def test_it_drains_after_its_logs_reader_has_gone(serve, tmp_path):
+    server = serve()
+    server.process.stdout.close()
+    server.process.send_signal(signal.SIGINT)
+    assert server.process.wait() == 0
+    assert not list((tmp_path / "sockets").iterdir())
+
+
+def test_without_its_folder_it_is_unhealthy_and_leaves_its_replacement_alone(serve, tmp_path):
+    first = serve("--metrics=0")
+    metrics = first.after("metrics on ")
+    assert "moeroute_healthy 1" in scrape(metrics)
+    shutil.rmtree(tmp_path / "sockets")
+    second = serve()
+    assert "restart it" in first.after("has been removed or replaced")
+    assert "moeroute_healthy 0" in scrape(metrics)
+    first.process.terminate()
+    assert first.process.wait() == 0
+    assert best(moeroute.connect(second.unix)) == 1
+
+
+def test_idle_connections_hold_up_neither_a_scrape_nor_a_stop(serve):
+    server = serve("--metrics=0")
+    metrics = server.after("metrics on ")
+    with contextlib.ExitStack() as stack:
+        for _ in range(20):
+            stack.enter_context(socket.create_connection(endpoint(metrics)))
+        assert "moeroute_healthy 1" in scrape(metrics)
+        server.process.terminate()
+        assert server.process.wait() == 0
+
+
+def test_a_forked_child_keeps_no_socket_of_a_dead_embedded_server(tmp_path):
+    script = """
+import os, sys, moeroute
+server = moeroute.serve([sys.argv[1], "127.0.0.1:0"], devices="cpu", metrics=0)
+if os.fork() == 0:
+    print(server.addresses[1], server.metrics_address, flush=True)
+    sys.stdin.read()
+os._exit(0)
+"""
+    unix = f"unix:{tmp_path}/s"
+    with subprocess.Popen(
+        [sys.executable, "-c", script, unix],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as parent:
+        tcp, metrics = parent.stdout.readline().split()
+        parent.wait()
+        with moeroute.serve([unix, tcp], devices="cpu", metrics=metrics):
+            assert best(moeroute.connect(unix)) == 1
