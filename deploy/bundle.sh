@@ -28,6 +28,8 @@ x86_64-conda-linux-gnu-g++ -std=c++20 -I. -isystem "$CONDA_PREFIX/include" -MM \
 cp -r "$CONDA_PREFIX/include/absl" "$out/include/"
 
 cp deploy/moerouteConfig.cmake "$out/lib/cmake/moeroute/"
+version="$("$out/bin/moeroute-server" --version | cut -d' ' -f2)"
+sed "s/@VERSION@/$version/" deploy/moerouteConfigVersion.cmake >"$out/lib/cmake/moeroute/moerouteConfigVersion.cmake"
 cp -r LICENSE README.md docs examples proto/routing.proto "$out/"
 cp bench/*.py "$out/bench/"
 cp -r tests/python "$out/tests/"

@@ -1,7 +1,10 @@
 # A server and a worker that share only the socket's folder: docker compose -f deploy/compose.yaml up
 # For GPUs, add `gpus: all` to x-common.
 x-common: &common
-  build: { context: .., dockerfile: deploy/Dockerfile }
+  build:
+    context: ..
+    dockerfile: deploy/Dockerfile
+    args: { MOEROUTE_UID: "${MOEROUTE_UID:-10001}" }
   read_only: true
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]

@@ -7,7 +7,5 @@ if(NOT TARGET moeroute::moeroute)
     IMPORTED_LOCATION "${_moeroute_root}/lib/libmoeroute.so"
     INTERFACE_INCLUDE_DIRECTORIES "${_moeroute_root}/include"
     INTERFACE_COMPILE_FEATURES cxx_std_20
-    # It is part of the bundled Abseil's ABI.
-    INTERFACE_COMPILE_DEFINITIONS NDEBUG
     INTERFACE_LINK_LIBRARIES "${_moeroute_abseil};${_moeroute_root}/lib/libstdc++.so.6")
 endif()

@@ -6,6 +6,7 @@ writes only dist/unpacked/moeroute.
 """
 
 import concurrent.futures
+import itertools
 import json
 import os
 import re
@@ -18,6 +19,7 @@ from pathlib import Path
 
 PREFIX = Path(os.environ["CONDA_PREFIX"])
 BUILT = Path("bazel-bin/client/python")
+LIBGCC = "libgcc_s.so.1"
 TAG = "cp311-abi3-manylinux_2_28_x86_64"
 
 
@@ -26,47 +28,44 @@ def run(*command: str | Path) -> str:
 
 
 def libraries_of(binaries: list[Path]) -> dict[str, Path]:
-    """All but libgcc_s: a process must have one unwinder."""
     found = re.findall(r"(\S+) => (.+) \(0x", run("ldd", *binaries))
-    return {
-        name: Path(path).resolve()
-        for name, path in found
-        if path.startswith(str(PREFIX)) and "libgcc_s" not in name
-    }
+    return {name: Path(path).resolve() for name, path in found if path.startswith(str(PREFIX))}
 
 
 def isolate(package: Path, binaries: list[Path], libraries: dict[str, Path]) -> None:
     (package / "lib").mkdir()
-    copies = [
-        Path(shutil.copy(path, package / "lib" / f"moeroute-{name}"))
+    copies = {
+        name: Path(shutil.copy(path, package / "lib" / f"moeroute-{name}"))
         for name, path in libraries.items()
-    ]
-    listing = run("x86_64-conda-linux-gnu-nm", "-D", "--defined-only", *copies)
-    symbols = set(re.findall(r"^\w+ [^A] ([^@\s]+)", listing, re.MULTILINE))
-    renamed = [
-        word for name in libraries for word in ("--replace-needed", name, f"moeroute-{name}")
-    ]
-    with tempfile.NamedTemporaryFile("w") as names:
-        names.writelines(f"{symbol} mr{symbol}\n" for symbol in symbols)
-        names.flush()
+    }
+    listings = {
+        name: run("x86_64-conda-linux-gnu-nm", "-D", "--defined-only", copy)
+        for name, copy in copies.items()
+    }
 
-        def patch(file: Path) -> None:
-            file.chmod(0o755)
-            run("x86_64-conda-linux-gnu-strip", file)
+    def patch(file: Path) -> None:
+        # A process must have one unwinder, so libgcc is the host's. But Highway, which throws
+        # nothing, needs float16 conversions that libgcc has only since GCC 12.
+        own_libgcc = file.name.startswith(("moeroute-libhwy", f"moeroute-{LIBGCC}"))
+        private = [name for name in copies if own_libgcc or name != LIBGCC]
+        listing = "".join(listings[name] for name in private)
+        symbols = set(re.findall(r"^\w+ [^A] ([^@\s]+)", listing, re.MULTILINE))
+        file.chmod(0o755)
+        run("x86_64-conda-linux-gnu-strip", file)
+        with tempfile.NamedTemporaryFile("w") as names:
+            names.writelines(f"{symbol} mr{symbol}\n" for symbol in symbols)
+            names.flush()
             run("patchelf", "--rename-dynamic-symbols", names.name, file)
-            run("patchelf", *renamed, file)
-            run(
-                "patchelf",
-                "--force-rpath",
-                "--set-rpath",
-                "$ORIGIN" if file in copies else "$ORIGIN/lib",
-                file,
-            )
-            if file in copies:
-                run("patchelf", "--set-soname", file.name, file)
+        renamed = (("--replace-needed", name, copies[name].name) for name in private)
+        run("patchelf", *itertools.chain(*renamed), file)
+        is_library = file in copies.values()
+        rpath = "$ORIGIN" if is_library else "$ORIGIN/lib"
+        run("patchelf", "--force-rpath", "--set-rpath", rpath, file)
+        if is_library:
+            run("patchelf", "--set-soname", file.name, file)
 
-        with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-            list(pool.map(patch, binaries + copies))
+    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(patch, [*binaries, *copies.values()]))
 
 
 def describe(root: Path, libraries: dict[str, Path]) -> None:

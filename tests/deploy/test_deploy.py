@@ -69,6 +69,26 @@ def test_kubernetes(name):
     assert f"--health=0.0.0.0:{server['readinessProbe']['grpc']['port']}" in server["args"]
 
 
+def test_one_line_sets_the_uid_of_a_nodes_server_and_its_folder(tmp_path):
+    shutil.copytree(DEPLOY / "kubernetes", tmp_path, dirs_exist_ok=True)
+    shared = tmp_path / "server/pod.yaml"
+    shared.write_text(shared.read_text().replace("runAsUser: 10001", "runAsUser: 1234"))
+    text = subprocess.check_output(["kustomize", "build", tmp_path / "daemonset"])
+    pod = yaml.safe_load(text)["spec"]["template"]["spec"]
+    assert pod["securityContext"]["runAsUser"] == 1234
+    assert pod["initContainers"][0]["env"] == [{"name": "OWNER", "value": "1234"}]
+
+
+def test_one_name_gives_every_replica():
+    text = subprocess.check_output(["kustomize", "build", DEPLOY / "kubernetes/service"])
+    specs = {
+        (each["kind"], each["metadata"]["name"]): each["spec"] for each in yaml.safe_load_all(text)
+    }
+    replicas = specs["Service", "moeroute-replicas"]
+    assert replicas["clusterIP"] == "None"
+    assert replicas["selector"] == specs["Deployment", "moeroute"]["template"]["metadata"]["labels"]
+
+
 @pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool, from Debian's prometheus")
 def test_each_alert_fires_on_its_fault():
     command = ["promtool", "test", "rules", Path(__file__).with_name("alerts_test.yaml")]

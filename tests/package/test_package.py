@@ -67,6 +67,7 @@ def test_an_outside_project_builds_against_the_bundle(tmp_path):
         tmp_path,
         f"-DCMAKE_PREFIX_PATH={bundle}",
     )
+    assert "NDEBUG" not in (tmp_path / "build.ninja").read_text()
     run("cmake", "--build", tmp_path)
     assert "token 0: expert 1" in run(tmp_path / "client")
 
@@ -83,6 +84,7 @@ def test_the_images_last_stage_in_a_bare_debian_root(tmp_path):
     trust = dict.fromkeys(("PIP_CERT", "REQUESTS_CA_BUNDLE"), "/trusted.crt")
     environment = {**os.environ, **trust, "PATH": "/usr/sbin:/usr/bin"}
     stage = (ROOT / "deploy/Dockerfile").read_text().replace("\\\n", "").rpartition("\nFROM ")[2]
+    stage = stage.replace("$MOEROUTE_UID", re.search(r"ARG MOEROUTE_UID=(\d+)", stage)[1])
     steps = re.findall(r"^([A-Z]+) (?:--mount=\S+ +)?(.*)", stage, re.MULTILINE)
     for command in (text for kind, text in steps if kind == "RUN"):
         run("chroot", tmp_path, "sh", "-c", command, env=environment)

@@ -16,7 +16,9 @@ spec:
         # The node makes the folder as root.
         - name: own-the-folder
           image: moeroute
-          command: [chown, "10001:10001", /run/moeroute]
+          command: [chown, "$(OWNER)", /run/moeroute]
+          env:
+            - { name: OWNER, value: "" } # The pod's runAsUser, by kustomization.yaml.
           resources:
             limits: { cpu: "1", memory: 64Mi }
           securityContext:

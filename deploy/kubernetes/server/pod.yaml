@@ -10,6 +10,7 @@ spec:
       terminationGracePeriodSeconds: 20
       securityContext:
         runAsNonRoot: true
+        # NVIDIA's Multi-Process Service serves one uid at a time: with it, give your workers' here.
         runAsUser: 10001
         runAsGroup: 10001
         seccompProfile: { type: RuntimeDefault }
