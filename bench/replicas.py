@@ -62,7 +62,9 @@ def main() -> None:
     first, _, drifted = windows(0)
     placement = moeroute.local().rebalance(first, num_physical_experts=SLOTS, ep_size=RANKS)
     random = np.random.default_rng(0)
-    print("| Tokens | `hash` | `least_loaded` | The best | Worst layer | Each rank its own tokens |")
+    print(
+        "| Tokens | `hash` | `least_loaded` | The best | Worst layer | Each rank its own tokens |"
+    )
     print("|--:|--:|--:|--:|--:|--:|")
     for tokens in (128, 1024, 4096):
         rows = []

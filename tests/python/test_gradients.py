@@ -85,9 +85,9 @@ CASES = {
         lambda x, v, ids: functional.pad(x[:, :2], (0, 1), value=1),
     ),
     "dispatch": (
-        lambda x, v: ops.dispatch_plan(
-            each_row(x, 1, -1), x[:, :2], ffn_size=1, expert_per_rank=2
-        )[::-1],
+        lambda x, v: ops.dispatch_plan(each_row(x, 1, -1), x[:, :2], ffn_size=1, expert_per_rank=2)[
+            ::-1
+        ],
         lambda x, v, ids: torch.cat([x[:, 1], x[:, 0]]),
     ),
 }

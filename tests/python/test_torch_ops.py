@@ -132,7 +132,10 @@ def test_vllms_padding_rows_have_no_weight(device):
     (logits, bias, padding), _ = arguments_of("topk_sigmoid", device)
     flat = ops.topk_sigmoid(logits, topk=3)
     vllm_ops.topk_sigmoid(*flat, logits, True, bias, 2.5, padding)
-    for weights, ids, *_ in (flat, vllm_ops.grouped_topk(logits, 4, 2, 3, True, 1, bias, 1, padding)):
+    for weights, ids, *_ in (
+        flat,
+        vllm_ops.grouped_topk(logits, 4, 2, 3, True, 1, bias, 1, padding),
+    ):
         assert torch.equal(weights == 0, padding[:, None].expand(-1, 3))
         assert torch.equal(ids == -1, weights == 0)
 

@@ -75,7 +75,8 @@ def _model_class(config):
         if name.endswith("Model")
         and "PreTrained" not in name
         and inspect.isclass(each)
-        and type(config) in (getattr(each, "config_class", None), each.__annotations__.get("config"))
+        and type(config)
+        in (getattr(each, "config_class", None), each.__annotations__.get("config"))
     )
 
 
