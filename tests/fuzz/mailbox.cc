@@ -44,6 +44,19 @@ const lane::Layout::Plans& Plans() {
                 .num_shared_experts = 1,
                 .block_size = 2},
           Route{.config = {8, 2}, .logits = logits, .ep_size = 2, .balanced = true},
+          Route{.config = {8, 2},
+                .block_size = 4,
+                .hidden_states = MatrixOf(16, {}),
+                .gate_weight = MatrixOf(16, Values(128, 1))},
+          Route{.config = {8, 2},
+                .logits = logits,
+                .ep_size = 2,
+                .logical_to_physical_map = MatrixOf(
+                    2, {0, 8, 1, -1, 2, -1, 3, -1, 4, -1, 5, -1, 6, -1, 7, -1}, DType::kInt32),
+                .logical_replica_count = VectorOf({2, 1, 1, 1, 1, 1, 1, 1}, DType::kInt32),
+                .num_physical_experts = 10,
+                .replica_choice = ReplicaChoice::kLeastLoaded},
+          Route{.config = {8, 2}, .logits = logits, .replay_ids = MatrixOf(2, {}, DType::kInt32)},
           Route{.config = {8, 2}, .logits = logits, .ep_size = 2, .dispatch_plan = true}}) {
       plans.push_back(OrDie(kernels::Plan::Create(route, nullptr)));
     }
@@ -91,7 +104,7 @@ std::vector<std::string> Seeds() {
   const auto word = [](auto value) { return std::bit_cast<uint64_t>(value); };
   std::vector<std::string> seeds;
   for (const char sources : {0, 1, 2}) {
-    for (uint32_t plan = 0; plan < 4; ++plan) {
+    for (uint32_t plan = 0; plan + 1 < Plans().size(); ++plan) {
       const auto request = [&](uint16_t sequence) -> Write {
         return {0, offsetof(lane::Mailbox, request),
                 word(lane::Request{plan, 3, 0xFF, 3, sequence})};

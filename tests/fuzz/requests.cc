@@ -54,7 +54,7 @@ bool Send(std::string_view bytes, const Holdings& holdings) {
 constexpr std::array kMethods = {MOEROUTE_OPERATORS(MOEROUTE_SEND) MOEROUTE_SEND(CreatePlan)
                                      MOEROUTE_SEND(UpdatePlan) MOEROUTE_SEND(ReleasePlan)
                                          MOEROUTE_SEND(RegisterBuffer) MOEROUTE_SEND(ReleaseBuffer)
-                                             MOEROUTE_SEND(OpenLane)};
+                                             MOEROUTE_SEND(GetActivity) MOEROUTE_SEND(OpenLane)};
 
 Route PlanPrototype() {
   return {.config = {4, 2}, .logits = MatrixOf(4, {}), .bias = VectorOf({0, 0, 0, 1})};
@@ -115,6 +115,7 @@ std::vector<std::string> Seeds() {
   transport::Describe(MatrixOf(2, Values(4)), *by_buffer.mutable_out()->mutable_weights());
   by_buffer.mutable_out()->mutable_weights()->set_buffer_id(1);
   add(Operator(Route()).index(), by_buffer);
+  add(kMethods.size() - 2, v1::GetActivityRequest());
   v1::OpenLaneRequest lane;
   lane.set_session_token("t");
   lane.set_mailbox_buffer_id(1);
