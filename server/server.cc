@@ -58,13 +58,14 @@ absl::Status Parts::Listen(const ServerOptions& options) {
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   builder.RegisterService(&wire);
-  // What gRPC takes before a call can be refused: messages that are arriving, and threads.
+  // What gRPC takes before a call can be refused: messages that are arriving, and threads. Past
+  // its quota it ends anyone's calls and connections, so that holds three of the longest messages.
   const uint64_t limit = sessions.totals().memory.Limit();
   builder.SetMaxReceiveMessageSize(
-      static_cast<int>(std::min<uint64_t>(transport::kMaxMessageBytes, limit / 4)));
+      static_cast<int>(std::min<uint64_t>(transport::kMaxMessageBytes, limit / 8)));
   builder.SetResourceQuota(
       grpc::ResourceQuota()
-          .Resize(std::min(transport::kMaxArrivingBytes, limit / 4 * 3 / 2))
+          .Resize(std::min(transport::kMaxArrivingBytes, limit / 8 * 3))
           .SetMaxThreads(static_cast<int>(std::min<uint64_t>(INT32_MAX, limit / 8 / kStackBytes))));
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   // gRPC would hold back its refusal of a long message for 100 ms or more.

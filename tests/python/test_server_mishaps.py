@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -78,13 +79,22 @@ def test_with_no_descriptor_left_a_client_is_told_so(serve):
     assert best(router) == 1
 
 
-@pytest.mark.parametrize("limit", ["as", "data"])
-def test_calls_past_the_memory_limit_are_refused(serve, limit):
-    router = moeroute.connect(serve(limits=[f"--{limit}={900 << 20}"]).tcp)
+@pytest.mark.parametrize(("limit", "use"), [("as", "VmSize:"), ("data", "VmData:")])
+def test_calls_past_the_memory_limit_are_refused(serve, limit, use):
+    server = serve(limits=[f"--{limit}={1 << 30}"])
+    router = moeroute.connect(server.tcp)
     logits = np.zeros((200_000, 256), np.float32)
-    with pytest.raises(ValueError, match="the server's memory limit"):
+    with pytest.raises(ValueError, match=f"larger than max .* {1 << 27}"):
         router.topk_softmax(logits, topk=8)
     assert (router.topk_softmax(logits[:50_000], topk=2).ids == [0, 1]).all()
+
+    status = Path(f"/proc/{server.process.pid}/status").read_text().split()
+    tight = (int(status[status.index(use) + 1]) << 10) + (120 << 20)
+    kind = getattr(resource, f"RLIMIT_{limit.upper()}")
+    resource.prlimit(server.process.pid, kind, (tight, 1 << 30))
+    with pytest.raises(ValueError, match="the server's memory limit"):
+        router.topk_softmax(logits[:50_000], topk=2)
+    assert best(router) == 1
 
 
 def test_it_drains_after_its_logs_reader_has_gone(serve, tmp_path):

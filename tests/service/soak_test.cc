@@ -13,8 +13,6 @@
 namespace moeroute::test {
 namespace {
 
-constexpr int kClients = 64;
-
 int Calls() {
   int calls = 5000;
   if (const char* text = std::getenv("MOEROUTE_SOAK_CALLS")) {
@@ -24,12 +22,12 @@ int Calls() {
 }
 
 // Returns how many others were killed meanwhile.
-int Soak(const ServerProcess& server, Device device, int calls) {
+int Soak(const ServerProcess& server, Device device, int calls, int client_count = 64) {
   std::atomic<int> left = calls;
   std::atomic<int> right = 0;
   std::vector<std::jthread> clients;
-  clients.reserve(kClients);
-  for (int seed = 0; seed < kClients; ++seed) {
+  clients.reserve(client_count);
+  for (int seed = 0; seed < client_count; ++seed) {
     clients.emplace_back([&, seed] {
       MixedClient client(server.unix_address, server.tcp_address,
                          seed % 8 == 0 ? device : Device::Cpu(), seed);
@@ -106,8 +104,8 @@ TEST(Soak, AServerThatIsShortOfDescriptorsAndMemoryOnlyRefuses) {
   const auto send_large_calls = [&](const std::stop_token& stop) {
     v1::TopkSoftmaxRequest request = InlineTop1();
     RawClient client(server.tcp_address);
-    for (int64_t turn = 0; turn < 3 || !stop.stop_requested(); ++turn) {
-      const int64_t rows = std::array{200'000, 5'000, 50'000}[turn % 3];
+    for (int64_t turn = 0; turn < 4 || !stop.stop_requested(); ++turn) {
+      const int64_t rows = std::array{200'000, 5'000, 50'000, 100'000}[turn % 4];
       request.mutable_gating_output()->set_shape(0, rows);
       request.mutable_gating_output()->set_shape(1, 256);
       request.mutable_gating_output()->mutable_data()->assign(rows * 1024, 0);
@@ -123,7 +121,7 @@ TEST(Soak, AServerThatIsShortOfDescriptorsAndMemoryOnlyRefuses) {
   {
     const std::array hogs = {std::jthread(take_every_session), std::jthread(send_large_calls),
                              std::jthread(send_large_calls), std::jthread(send_large_calls)};
-    Soak(server, Device::Cpu(), Calls());
+    Soak(server, Device::Cpu(), Calls(), 48);  // With the others, fewer than its 64 threads.
   }
   EXPECT_GT(calls_refused, 0);
   EXPECT_EQ(server.Stop(SIGTERM), 0);
