@@ -27,10 +27,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor, as_completed
-from pathlib import Path
 from typing import Any
 
-import torch
 import vllm_engine
 import vllm_model
 from vllm_engine import BATCHES, Engine, Json
@@ -175,12 +173,7 @@ def main() -> None:
         "--gpus", nargs=2, default=["0", "0"], metavar=("ATTENTION", "FFN"), help="default: 0 0"
     )
     parser.add_argument("--port", type=vllm_engine.positive, default=6269, help="where they meet")
-    parser.add_argument("--steps", type=vllm_engine.positive, default=128, help="to time")
-    parser.add_argument("--kernels", action="store_true", help="list the routing's kernels")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
-    options = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("it needs a GPU, and torch finds none")
+    options = vllm_model.parse_with_timing(parser)
     if "nccl" in options.modes and len(set(options.gpus)) < 2:
         parser.error(f"--gpus must be two different ones for nccl, got {' '.join(options.gpus)}")
 

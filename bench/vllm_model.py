@@ -114,6 +114,16 @@ def summary(results: list[Json], layers: int, kernels: bool) -> list[str]:
     return lines
 
 
+def parse_with_timing(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    parser.add_argument("--steps", type=vllm_engine.positive, default=128, help="to time")
+    parser.add_argument("--kernels", action="store_true", help="list the routing's kernels")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("it needs a GPU, and torch finds none")
+    return options
+
+
 def main() -> None:
     parser = vllm_engine.parser(__doc__)
     parser.add_argument(
@@ -123,12 +133,7 @@ def main() -> None:
         default=["local", "shadow"],
         help="to run after stock; name stock again to see the noise",
     )
-    parser.add_argument("--steps", type=vllm_engine.positive, default=128, help="to time")
-    parser.add_argument("--kernels", action="store_true", help="list the routing's kernels")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
-    options = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("it needs a GPU, and torch finds none")
+    options = parse_with_timing(parser)
 
     results = []
     for mode in ("stock", *options.modes):

@@ -105,7 +105,9 @@ def await_ready(*engines):
 class Deployment:
     def __init__(self, folder, checkpoint):
         self._checkpoint, self._engines = str(checkpoint), []
-        folders = (folder, HERE, HERE.parent / "vllm_plugin", os.environ.get("PYTHONPATH"))
+        shared = HERE.parent / "vllm_plugin"
+        platform = None if HAS_GPU else shared / "without_gpu"
+        folders = (platform, HERE, shared, os.environ.get("PYTHONPATH"))
         self.settings = {
             "PYTHONPATH": os.pathsep.join(str(each) for each in folders if each),
             "XDG_RUNTIME_DIR": str(folder),
@@ -122,11 +124,6 @@ class Deployment:
         }
         if not HAS_GPU:
             self.settings.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
-            package = folder / "cpu_platform-0.dist-info"
-            package.mkdir()
-            (package / "METADATA").write_text("Name: cpu_platform\nVersion: 0\n")
-            points = "[vllm.platform_plugins]\nx = cpu_platform:find"
-            (package / "entry_points.txt").write_text(points)
 
     def engine(self, arguments, **settings):
         self._engines.append(

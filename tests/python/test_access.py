@@ -1,9 +1,11 @@
 """Who can reach a server: uids, TLS, and containers' namespaces."""
 
 import os
+import socket
 import subprocess
 import sys
 import tempfile
+import urllib.request
 from pathlib import Path
 
 import numpy as np
@@ -65,6 +67,28 @@ def test_tcp_off_loopback_needs_tls_or_consent():
         moeroute.serve("0.0.0.0:0")
     with moeroute.serve("0.0.0.0:0", insecure=True) as server:
         expect_service(server.addresses[0].replace("0.0.0.0", "127.0.0.1"))
+
+
+def test_a_dns_name_spreads_a_routers_calls_over_its_servers():
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("needs IPv6, for localhost's second address")
+
+    def was_called(server):
+        with urllib.request.urlopen(f"http://{server.metrics_address}/metrics") as reply:
+            return b'calls_total{method="TopkSoftmax"}' in reply.read()
+
+    with moeroute.serve("127.0.0.1:0", devices="cpu", metrics=0) as first:
+        port = first.addresses[0].rpartition(":")[2]
+        with (
+            moeroute.serve(f"[::1]:{port}", devices="cpu", metrics=0) as second,
+            moeroute.connect(f"dns:///localhost:{port}") as router,
+        ):
+            assert not was_called(first)
+            assert {router.topk_softmax(LOGITS, topk=1).ids.item() for _ in range(500)} == {1}
+            assert was_called(first)
+            assert was_called(second)
 
 
 @pytest.fixture

@@ -1,12 +1,11 @@
 """A server's recent load, by logical expert and by rank."""
 
 import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import torch
+from command_line import command
 
 import moeroute
 from moeroute import _native
@@ -32,12 +31,6 @@ def served(tmp_path):
 
 def layers(address):
     return json.loads(_native.activity(address, ["", "", ""]))["layers"]
-
-
-def command(*arguments):
-    return subprocess.run(
-        [sys.executable, "-m", "moeroute", *arguments], capture_output=True, text=True, check=False
-    )
 
 
 @pytest.mark.parametrize("way", ["call", "plan", "lane"])

@@ -1,25 +1,18 @@
 """Metrics, logs, `moeroute top` and `moeroute doctor`."""
 
 import json
-import subprocess
-import sys
 import time
 import urllib.request
 
 import numpy as np
 import pytest
 import torch
+from command_line import command
 
 import moeroute
 
 CONFIG = moeroute.RouterConfig(num_experts=4, topk=2)
 LOGITS = np.float32([[3, 2, 0, 0], [3, 0, 2, 0], [3, 2, 0, 0]])  # A load of 3, 2, 1 and 0.
-
-
-def command(*arguments):
-    return subprocess.run(
-        [sys.executable, "-m", "moeroute", *arguments], capture_output=True, text=True, check=False
-    )
 
 
 def scrape(address):

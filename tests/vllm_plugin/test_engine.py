@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+HERE = Path(__file__).parent
 QWEN3 = {
     "architectures": ["Qwen3MoeForCausalLM"],
     "model_type": "qwen3_moe",
@@ -45,12 +46,8 @@ if __name__ == "__main__":
 def test_a_model_generates_and_its_workers_answer_by_name(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(QWEN3))
     (tmp_path / "main.py").write_text(PROGRAM)
-    if not torch.cuda.is_available():
-        package = tmp_path / "cpu_platform-0.dist-info"
-        package.mkdir()
-        (package / "METADATA").write_text("Name: cpu_platform\nVersion: 0\n")
-        (package / "entry_points.txt").write_text("[vllm.platform_plugins]\nx = cpu_platform:find")
-    folders = (tmp_path, Path(__file__).parent, os.environ.get("PYTHONPATH"))
+    platform = None if torch.cuda.is_available() else HERE / "without_gpu"
+    folders = (platform, HERE, os.environ.get("PYTHONPATH"))
     settings = {
         "PYTHONPATH": os.pathsep.join(str(each) for each in folders if each),
         "MOEROUTE_VLLM": "local",

@@ -42,11 +42,7 @@ def policy(monkeypatch):
 def test_vllms_own_shuffle_moves_the_weights_as_planned(tmp_path):
     skewed = np.tile(np.arange(1, 13) ** 2 * 600, (3, 1))
     np.save(tmp_path / "loads.npy", [skewed, skewed, skewed[:, ::-1]])
-    package = tmp_path / "cpu_platform-0.dist-info"
-    package.mkdir()
-    (package / "METADATA").write_text("Name: cpu_platform\nVersion: 0\n")
-    (package / "entry_points.txt").write_text("[vllm.platform_plugins]\nx = cpu_platform:find")
-    folders = (tmp_path, HERE, os.environ.get("PYTHONPATH"))
+    folders = (HERE / "without_gpu", HERE, os.environ.get("PYTHONPATH"))
     settings = {
         "PYTHONPATH": os.pathsep.join(str(each) for each in folders if each),
         "CUDA_VISIBLE_DEVICES": "",
