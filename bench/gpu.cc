@@ -197,12 +197,14 @@ void GpuShapes(Report& report) {
     });
   }
   StartTable(report, "GPU: top-k under the unusual rules");
-  for (const auto& [type, experts] : {std::pair("kolibri1", 384), {"phimoe", 16}, {"inkling", 258}}) {
+  for (const auto& [type, experts] :
+       {std::pair("kolibri1", 384), {"phimoe", 16}, {"inkling", 258}}) {
     const RouterConfig config =
         test::OrDie(RouterConfig::FromJson(absl::StrCat(R"({"model_type": ")", type, R"("})")));
     AddRow(report, type, [&](int64_t tokens) {
       Route op = {.config = config, .logits = NormalLogits(tokens, experts)};
-      if (config.rule != Rule::kSparseMixer) op.bias = test::VectorOf(test::Values(config.num_experts));
+      if (config.rule != Rule::kSparseMixer)
+        op.bias = test::VectorOf(test::Values(config.num_experts));
       return op;
     });
   }

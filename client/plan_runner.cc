@@ -12,7 +12,7 @@ void PlanRunner::Watch(std::weak_ptr<Watcher> watcher) {
 
 absl::Status PlanRunner::UpdateAndTell(kernels::Operator changes, Stream stream) {
   const transport::Patience patience;
-  const absl::Status updated = Update(std::move(changes), stream);
+  absl::Status updated = Update(std::move(changes), stream);
   if (!updated.ok() && !absl::IsDeadlineExceeded(updated)) return updated;
   std::unique_lock lock(watchers_mutex_);
   const std::vector<std::weak_ptr<Watcher>> watchers = watchers_;

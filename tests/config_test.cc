@@ -97,17 +97,18 @@ TEST(Config, ThePredictionLayerFollowsTheOthers) {
 
 TEST(Config, MissingGroupsAreTheFamilysAndNullOnesAreOne) {
   EXPECT_EQ(OrDie(RouterConfig::FromJson(R"({"model_type": "deepseek_v3"})")), kDeepseekRouter);
-  const RouterConfig flat = OrDie(RouterConfig::FromJson(
-      DeepseekWith(R"(8, "topk_group": 4)", R"(null, "topk_group": null)")));
+  const RouterConfig flat = OrDie(
+      RouterConfig::FromJson(DeepseekWith(R"(8, "topk_group": 4)", R"(null, "topk_group": null)")));
   EXPECT_EQ(flat, (RouterConfig{256, 8, 1, 1, kSigmoid, GroupScore::kAuto, true, 2.5, false, false,
                                 1e-20}));
 }
 
 TEST(Config, TheLanguageModelMayLieDeep) {
   for (const char* name : {"llm_config", "language_config", "thinker_config"}) {
-    EXPECT_EQ(OrDie(RouterConfig::FromJson(absl::StrCat(
-                  R"({"model_type": "outer", ")", name, R"(": {"text_config": )", kDeepseek, "}}"))),
-              kDeepseekRouter);
+    EXPECT_EQ(
+        OrDie(RouterConfig::FromJson(absl::StrCat(R"({"model_type": "outer", ")", name,
+                                                  R"(": {"text_config": )", kDeepseek, "}}"))),
+        kDeepseekRouter);
   }
 }
 
@@ -118,24 +119,35 @@ TEST(Config, TypesThatOnlyVllmHas) {
   };
   EXPECT_EQ(OrDie(read(R"("model_type": "interns1_pro", "text_config": {"num_experts": 512,
                           "num_experts_per_tok": 8, "router_n_groups": 8})")),
-            (RouterConfig{.num_experts = 512, .topk = 8, .num_expert_group = 8, .topk_group = 8,
-                          .renormalize = true, .rule = Rule::kEachGroup}));
+            (RouterConfig{.num_experts = 512,
+                          .topk = 8,
+                          .num_expert_group = 8,
+                          .topk_group = 8,
+                          .renormalize = true,
+                          .rule = Rule::kEachGroup}));
   EXPECT_EQ(OrDie(read(R"("n_layers": 61, "moe": {"num_experts": 128, "num_experts_per_tok": 4,
-                          "routed_scale": 2, "first_k_dense_replace": 3})", 3)),
-            (RouterConfig{.num_experts = 128, .topk = 4, .renormalize = true,
-                          .routed_scaling_factor = 2}));
+                          "routed_scale": 2, "first_k_dense_replace": 3})",
+                       3)),
+            (RouterConfig{
+                .num_experts = 128, .topk = 4, .renormalize = true, .routed_scaling_factor = 2}));
   constexpr std::string_view kMoondream =
       R"("model_type": "moondream3", "config": {"text": {"n_layers": 24, "moe": {"n_experts": 32}}})";
   EXPECT_EQ(OrDie(read(kMoondream, 4)).num_experts, 32);
   EXPECT_THAT(read(kMoondream, 3), IsInvalid("has no router"));
   EXPECT_EQ(OrDie(read(R"("model_type": "nemotron4_text", "n_routed_experts": 8,
                           "num_experts_per_tok": 1, "moe_router_bias_space": "logit")")),
-            (RouterConfig{.num_experts = 8, .topk = 1, .scoring_func = kSigmoid,
-                          .renormalize_epsilon = 1e-20, .rule = Rule::kBiasedLogits}));
+            (RouterConfig{.num_experts = 8,
+                          .topk = 1,
+                          .scoring_func = kSigmoid,
+                          .renormalize_epsilon = 1e-20,
+                          .rule = Rule::kBiasedLogits}));
   EXPECT_EQ(OrDie(read(R"("architectures": ["LongcatFlashNgramForCausalLM"],
-                          "n_routed_experts": 256, "zero_expert_num": 128)")).num_experts, 384);
+                          "n_routed_experts": 256, "zero_expert_num": 128)"))
+                .num_experts,
+            384);
   EXPECT_EQ(OrDie(read(R"("model_type": "hunyuan", "num_hidden_layers": 2, "num_experts": [4, 8],
-                          "moe_topk": [1, 2])", 1)),
+                          "moe_topk": [1, 2])",
+                       1)),
             (RouterConfig{.num_experts = 8, .topk = 2, .renormalize = true}));
 }
 

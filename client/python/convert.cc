@@ -119,8 +119,8 @@ void PyCall::Set(const Field& field, nb::handle value) {
              field.value);
 }
 
-CallOptions PyCall::options() {
-  CallOptions options = Call::options();
+CallOptions PyCall::OptionsToRun() {
+  CallOptions options = this->options();
   if (options.stream == cudaStreamLegacy) unordered_on_ = options.device;
   return options;
 }

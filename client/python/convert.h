@@ -29,7 +29,8 @@ class PyCall : public Call<PyArrays> {
   explicit PyCall(const nb::dict& arguments) : PyCall("Route", arguments) {}
 
   Route& route() { return std::get<Route>(op()); }
-  CallOptions options();
+  // options(), for a call that Outputs() is to follow.
+  CallOptions OptionsToRun();
   // Those that were given or made, by name. Waits for them if their library's stream is unknown.
   nb::dict Outputs();
 

@@ -155,7 +155,7 @@ void BindSource(nb::module_& module) {
           [](const HeldSource& self, const nb::dict& values, nb::handle step, int64_t layer) {
             PyCall call(values);
             const StepName name = ToName(step, layer);
-            const CallOptions options = call.options();
+            const CallOptions options = call.OptionsToRun();
             Raise(OnOpen(self, [&](const LaneSource& source) {
               return source.Submit(call.route(), {}, name, options.stream);
             }));

@@ -50,14 +50,14 @@ void BindRouter(nb::module_& module) {
       .def("run",
            [](const HeldPlan& self, const nb::dict& arguments) {
              PyCall call(arguments);
-             const CallOptions options = call.options();
+             const CallOptions options = call.OptionsToRun();
              OrRaise(WithoutGil([&] { return self.value->Run(call.route(), options); }));
              return call.Outputs();
            })
       // `stream` is for arrays on the host.
       .def("update", [](const HeldPlan& self, const nb::dict& arguments, uintptr_t stream) {
         PyCall call(arguments);
-        const CallOptions options = call.options();
+        const CallOptions options = call.OptionsToRun();
         Stream order = options.device.is_cuda() ? options.stream : ToStream(stream);
         Raise(WithoutGil([&] { return self.value->Update(call.route(), order); }));
       });
@@ -65,7 +65,7 @@ void BindRouter(nb::module_& module) {
       .def("run",
            [](const HeldRouter& self, std::string_view name, const nb::dict& arguments) {
              PyCall call(name, arguments);
-             const CallOptions options = call.options();
+             const CallOptions options = call.OptionsToRun();
              const auto run = [&](const auto& op) { return self.value->Run(op, options).status(); };
              Raise(WithoutGil([&] { return std::visit(run, call.op()); }));
              return call.Outputs();
@@ -74,7 +74,7 @@ void BindRouter(nb::module_& module) {
           "plan",
           [](const HeldRouter& self, const nb::dict& arguments, nb::handle dtype) {
             PyCall call(arguments);
-            Stream stream = call.options().stream;
+            Stream stream = call.OptionsToRun().stream;
             Route& op = call.route();
             const Tensor& gate = op.gate_weight;
             const DType usual = gate.given() ? gate.dtype : DType::kFloat32;
@@ -98,7 +98,7 @@ void BindRouter(nb::module_& module) {
   // Checks a call and makes its outputs, for another provider to fill.
   module.def("prepare", [](std::string_view name, const nb::dict& arguments) {
     PyCall call(name, arguments);
-    OrRaise(kernels::PrepareCall(call.op(), call.options()));
+    OrRaise(kernels::PrepareCall(call.op(), call.OptionsToRun()));
     return call.Outputs();
   });
 }
@@ -147,7 +147,7 @@ void BindTools(nb::module_& module) {
                const std::array theirs = {OrRaise(PyArrays::View("weights", weights, Use::kRead)),
                                           OrRaise(PyArrays::View("ids", ids, Use::kRead)),
                                           OrRaise(PyArrays::View("counts", counts, Use::kWrite))};
-               Stream stream = call.options().stream;
+               Stream stream = call.OptionsToRun().stream;
                Raise(WithoutGil([&] {
                  return kernels::Compare(call.route(), theirs[0], theirs[1], theirs[2], stream);
                }));

@@ -60,7 +60,7 @@ struct Family {
   // By default the last layer of each period has a router.
   int64_t period = 1;
   int64_t place_in_period = -1;
-  int64_t mlp_only_layers = 0;    // The first so many, if the file does not list them.
+  int64_t mlp_only_layers = 0;     // The first so many, if the file does not list them.
   const char* experts_field = "";  // It counts before the usual spellings.
   const char* kinds_field = "mlp_layer_types";
   const char* switch_field = nullptr;  // The model is dense unless this is true.

@@ -130,8 +130,8 @@ T ModelJson::Read(Spellings names, const std::optional<T>& fallback, std::string
 int64_t ModelJson::Integer(Spellings names, std::optional<int64_t> fallback) {
   return Read(names, fallback, "a whole number", [&](const Value& value) {
     if (!value.IsArray() || value.Empty()) return WholeNumber(value);
-    const std::optional<int64_t> number =
-        WholeNumber(value.Begin()[std::clamp<int64_t>(list_index_.value_or(0), 0, value.Size() - 1)]);
+    const std::optional<int64_t> number = WholeNumber(
+        value.Begin()[std::clamp<int64_t>(list_index_.value_or(0), 0, value.Size() - 1)]);
     const auto differs = [&](const Value& other) { return WholeNumber(other) != number; };
     if (!list_index_ && std::any_of(value.Begin(), value.End(), differs))
       Refuse(Invalid("layer must be given, since %s differs by layer, got none", Spelling(names)));

@@ -20,10 +20,9 @@ constexpr std::array kExperts = {"n_routed_experts", "moe_num_experts", "num_exp
                                  "num_local_experts", "n_experts"};
 constexpr std::array kOwnTopk = {"moe_topk", "moe_top_k", "moe_k", "top_k_experts"};
 constexpr std::array kTopk = {"num_experts_per_tok", "num_experts_per_token", "n_experts_per_tok"};
-constexpr std::array kScoring = {"scoring_func",      "moe_router_activation_func",
-                                 "score_function",    "score_func",
-                                 "router_score_func", "moe_router_activation",
-                                 "expert_selection_fn"};
+constexpr std::array kScoring = {
+    "scoring_func",      "moe_router_activation_func", "score_function",     "score_func",
+    "router_score_func", "moe_router_activation",      "expert_selection_fn"};
 constexpr std::array kRenormalize = {"norm_topk_prob", "moe_renormalize", "norm_expert_weight",
                                      "route_norm"};
 constexpr std::array kScale = {"route_scale",           "moe_routed_scaling_factor",
@@ -34,9 +33,9 @@ constexpr std::array kKeptGroups = {"topk_group", "num_expert_groups_per_tok"};
 constexpr std::array kLayers = {"num_hidden_layers", "n_layers", "num_layers", "n_layer"};
 constexpr std::array kPredictionLayers = {"num_nextn_predict_layers", "num_mtp_layers",
                                           "mtp_num_hidden_layers", "num_mtp_modules"};
-constexpr std::array kDenseLayers = {"num_dense_layers",      "num_dense_blocks", "dense_mlp_idx",
-                                     "moe_layer_start_index", "start_layer",
-                                     "first_k_dense_replace"};
+constexpr std::array kDenseLayers = {"num_dense_layers", "num_dense_blocks",
+                                     "dense_mlp_idx",    "moe_layer_start_index",
+                                     "start_layer",      "first_k_dense_replace"};
 constexpr std::array kMoeLayers = {"moe_layers", "moe_layers_enum", "moe_layer_list"};
 constexpr std::array kPeriod = {"decoder_sparse_step", "interleave_moe_layer_step",
                                 "moe_layer_interval", "expert_layer_period", "moe_every_n_layers"};
@@ -192,11 +191,13 @@ class Reader {
         config_.rule = Rule::kSparseMixer;
         config_.jitter = model_.Number({"router_jitter_noise"}, 0.01);
         break;
-      case kSharedLogits: config_.num_shared_logits = model_.Integer({"n_shared_experts"}, 2); break;
+      case kSharedLogits:
+        config_.num_shared_logits = model_.Integer({"n_shared_experts"}, 2);
+        break;
       case kHashedAtFirst:
-        config_.hash_routing = layer_ && (KindOf(*layer_).empty()
-                                              ? *layer_ < model_.Integer({"num_hash_layers"}, 3)
-                                              : KindOf(*layer_) == "hash_moe");
+        config_.hash_routing =
+            layer_ && (KindOf(*layer_).empty() ? *layer_ < model_.Integer({"num_hash_layers"}, 3)
+                                               : KindOf(*layer_) == "hash_moe");
         break;
       case kFlooredSum: config_.renormalize_floor = model_.Number({"moe_norm_min"}, 1e-12); break;
       case kNormOfOrder: ReadNorm(); break;
@@ -244,8 +245,9 @@ class Reader {
     const int64_t frequency = model_.Integer({"moe_layer_freq", "route_every_n"}, 1);
     if (model_.HasList("moe_layer_freq")) return frequency != 0;
     const int64_t period = std::max<int64_t>(model_.Integer(kPeriod, family_.period), 1);
-    const int64_t place = model_.Integer(
-        {"expert_layer_offset"}, family_.place_in_period < 0 ? period - 1 : family_.place_in_period);
+    const int64_t place =
+        model_.Integer({"expert_layer_offset"},
+                       family_.place_in_period < 0 ? period - 1 : family_.place_in_period);
     const int64_t last = model_.Integer({"moe_layer_end_index"}, -1);
     const bool mlp_only = model_.Has({"mlp_only_layers"}) ? Lists({"mlp_only_layers"}, layer)
                                                           : layer < family_.mlp_only_layers;

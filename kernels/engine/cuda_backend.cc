@@ -24,8 +24,8 @@ class CudaBackend : public Backend {
 
   absl::Status Open() {
     ASSIGN_OR_RETURN(gpu_, InfoOf(device_));
-    for (const auto load :
-         {LoadGateKernels, LoadSelectKernels, LoadUnusualKernel, LoadSpreadKernels, LoadGroupKernels, LoadFusedKernels}) {
+    for (const auto load : {LoadGateKernels, LoadSelectKernels, LoadUnusualKernel,
+                            LoadSpreadKernels, LoadGroupKernels, LoadFusedKernels}) {
       RETURN_IF_ERROR(CudaStatus(load(gpu_), "loading the kernels"));
     }
     return scratch_.Open(device_.cuda_ordinal);
@@ -68,7 +68,8 @@ class CudaBackend : public Backend {
     return !field.tensor().device.is_cuda() && field.tensor().size() > 0;
   }
 
-  absl::Status LaunchCall(ScratchLender lend, PipelineEdit edit, const Operator& op, Stream stream) {
+  absl::Status LaunchCall(ScratchLender lend, PipelineEdit edit, const Operator& op,
+                          Stream stream) {
     ASSIGN_OR_RETURN(Pipeline pipeline, PipelineOf(op));
     if (edit != nullptr) edit(pipeline);
     return LaunchStages(pipeline, stream, lend);

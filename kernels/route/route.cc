@@ -132,8 +132,7 @@ bool CheckSelection(const Route& op, Checker& check) {
   const Selection selection = SelectionOf(op, computed);
   if (!CheckLogitsOrGate(op, check) || !CheckBias(selection, kFloatTypes, check) ||
       !check.OptionalByExpert("expert_scale", op.expert_scale, kFloatTypes, computed.columns()) ||
-      !CheckReplay(op, check) ||
-      !check.RowMasks(op.is_padding, op.live_rows, TokensOf(op))) {
+      !CheckReplay(op, check) || !check.RowMasks(op.is_padding, op.live_rows, TokensOf(op))) {
     return false;
   }
   if (op.balanced) return true;
@@ -164,7 +163,9 @@ bool CheckMapping(const Route& op, Checker& check) {
 
 }  // namespace
 
-int64_t CountedIds(const Route& op) { return RoutedIds(op) + (op.shared_per_rank ? op.ep_size : 0); }
+int64_t CountedIds(const Route& op) {
+  return RoutedIds(op) + (op.shared_per_rank ? op.ep_size : 0);
+}
 
 void Validate(const Route& op, Checker& check) {
   check.Range("layer", op.layer, Route::kUncounted, kMaxLayers - 1);

@@ -63,7 +63,8 @@ struct Route {
   ReplicaChoice replica_choice = ReplicaChoice::kHash;  // Of MapExperts.
   // Optional: float, one a logit. Each weight is multiplied by its expert's, after all else.
   Tensor expert_scale;
-  // Optional: integer [tokens, config.topk]. These logical experts are weighed in place of the best.
+  // Optional: integer [tokens, config.topk]. These logical experts are weighed in place of the
+  // best.
   Tensor replay_ids;
 
   // Those of a stage that did not run are not given.

@@ -54,7 +54,8 @@ class FourRows {
       const uint32_t masked = __ballot_sync(kAllLanes, !kept && by_keys && score == -INFINITY);
       if (MOEROUTE_RARELY(masked != 0)) {
         const bool enough = CountUnmasked(best) >= args_.topk;
-        if ((masked >> (Lane() - slot) & ((1U << kLanes) - 1)) != 0) by_keys = true, ranked &= enough;
+        if ((masked >> (Lane() - slot) & ((1U << kLanes) - 1)) != 0)
+          by_keys = true, ranked &= enough;
       }
       kept = kept.value_or(by_keys);
     }

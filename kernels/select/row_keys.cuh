@@ -75,7 +75,8 @@ class RowKeys {
       ForEach([&](int i) { not_finite |= IsFinite(scores[i]) ? 0 : 1U << i; });
       Score<false>(scores);
       if (args_.masks_non_finite) {
-        if (args_.renormalize && __all_sync(kAllLanes, __popc(not_finite) == kPerLane)) return false;
+        if (args_.renormalize && __all_sync(kAllLanes, __popc(not_finite) == kPerLane))
+          return false;
         ForEach([&](int i) {
           if ((not_finite >> i & 1) != 0) scores[i] = 0, bias[i] = -INFINITY;
         });

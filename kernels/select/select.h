@@ -46,7 +46,8 @@ struct SelectArgs {
   float least_sum = -__builtin_huge_valf();
 
   // As vLLM's kernels do. The second is for a flat ranking of at most 1,024 experts: a logit that
-  // is not finite has key -inf and score 0, and a row of only those is renormalised to equal weights.
+  // is not finite has key -inf and score 0, and a row of only those is renormalised to equal
+  // weights.
   bool zeroes_padding = false;
   bool masks_non_finite = false;
 

@@ -224,7 +224,8 @@ class RowSelector {
       PickInRuns();
       return true;
     }
-    if (!all_finite && args_.masks_non_finite && !MaskNonFinite() && args_.renormalize) return false;
+    if (!all_finite && args_.masks_non_finite && !MaskNonFinite() && args_.renormalize)
+      return false;
     if (!args_.grouped) return PickFrom(keys_, experts_);
     uint32_t kept = BestGroups();
     if (kept == 0) {

@@ -79,7 +79,8 @@ class Spreader {
     const int32_t first = Add(used_, count);
     if (first + count > args_.slots) return;
     for (int32_t i = 0; i < count; ++i) {
-      if ((slots_[first + i] = static_cast<int16_t>(slot_of(i))) < 0) return;
+      slots_[first + i] = static_cast<int16_t>(slot_of(i));
+      if (slots_[first + i] < 0) return;
     }
     firsts_[expert] = static_cast<int16_t>(first);
     counts_[expert] = static_cast<int16_t>(count);

@@ -74,7 +74,8 @@ __device__ __forceinline__ void TakeTurns(const SpreadArgs& args, const Spreader
     ForEach(args.experts, [&](int expert) {
       if (!spreader.HasTurnsLeft(expert)) return;
       bids = true;
-      spreader.ForMarks(expert, [&](int32_t& mark) { atomicMin(&mark, spreader.NextTurn(expert)); });
+      spreader.ForMarks(expert,
+                        [&](int32_t& mark) { atomicMin(&mark, spreader.NextTurn(expert)); });
     });
     if (__syncthreads_or(bids) == 0) return;
     ForEach(args.experts, [&](int expert) {

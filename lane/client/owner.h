@@ -65,7 +65,8 @@ class Owner {
   BlockSize block_size_;              // Likewise.
   Sources expected_;                  // In the open step.
   std::optional<Sources> unreplied_;  // In the last step that was waited for.
-  std::optional<std::pair<uint32_t, Tensor>> uncounted_;  // Its plan and ids, for the reply to count.
+  std::optional<std::pair<uint32_t, Tensor>>
+      uncounted_;  // Its plan and ids, for the reply to count.
 };
 
 }  // namespace moeroute::lane

@@ -220,26 +220,33 @@ TEST_P(Conformance, DispatchPlanOrdersRoutesByExpert) {
 }
 
 TEST_P(Conformance, LeastLoadedFillsTheEmptierRank) {
-  const MapExperts op = {.topk_ids = MatrixOf(1, {0, 1, 0, 1, 0, 0}, DType::kInt32),
-                         .logical_to_physical_map = MatrixOf(2, {0, 2, 1, -1, 3, -1}, DType::kInt32),
-                         .logical_replica_count = VectorOf({2, 1, 1}, DType::kInt32),
-                         .num_physical_experts = 4,
-                         .replica_choice = ReplicaChoice::kLeastLoaded,
-                         .ep_size = 2};
+  const MapExperts op = {
+      .topk_ids = MatrixOf(1, {0, 1, 0, 1, 0, 0}, DType::kInt32),
+      .logical_to_physical_map = MatrixOf(2, {0, 2, 1, -1, 3, -1}, DType::kInt32),
+      .logical_replica_count = VectorOf({2, 1, 1}, DType::kInt32),
+      .num_physical_experts = 4,
+      .replica_choice = ReplicaChoice::kLeastLoaded,
+      .ep_size = 2};
   ExpectSame(Run(op), {{"ids", {0, 1, 2, 1, 2, 2}}, {"load", {1, 2, 3, 0}}});
 }
 
 TEST_P(Conformance, EachGroupGivesItsBestInTurn) {
-  const Route op = {
-      .config = {.num_experts = 4, .topk = 2, .num_expert_group = 2, .topk_group = 2,
-                 .renormalize = true, .rule = Rule::kEachGroup},
-      .logits = RowOf({0, 1, 3, 2})};
+  const Route op = {.config = {.num_experts = 4,
+                               .topk = 2,
+                               .num_expert_group = 2,
+                               .topk_group = 2,
+                               .renormalize = true,
+                               .rule = Rule::kEachGroup},
+                    .logits = RowOf({0, 1, 3, 2})};
   ExpectSame(Run(op), {{"ids", {1, 2}}, {"weights", {0.119203, 0.880797}}});
 }
 
 TEST_P(Conformance, SharedLogitsKeepTheirProportionsWhereSigmoidsUnderflow) {
-  const Route op = {.config = {.num_experts = 2, .topk = 1, .scoring_func = ScoringFunc::kSigmoid,
-                               .renormalize = true, .num_shared_logits = 1},
+  const Route op = {.config = {.num_experts = 2,
+                               .topk = 1,
+                               .scoring_func = ScoringFunc::kSigmoid,
+                               .renormalize = true,
+                               .num_shared_logits = 1},
                     .logits = RowOf({-200, -300, -202})};
   ExpectSame(Run(op), {{"ids", {0, 2}}, {"weights", {0.880797, 0.119203}}});
 }

@@ -203,7 +203,8 @@ void Generator::Fill(TopkHash& op) {
 void Generator::Fill(Balanced& op) {
   const int64_t ranks = RanksFor(experts_);
   const int64_t least = (topk_ + ranks - 1) / ranks;
-  const int64_t topn = Sometimes() || least > experts_ / ranks ? 0 : Between(least, experts_ / ranks);
+  const int64_t topn =
+      Sometimes() || least > experts_ / ranks ? 0 : Between(least, experts_ / ranks);
   op = {LiveRows(rows_), rows_, experts_, topk_, ranks, Between(0, ranks - 1), topn, IdType()};
 }
 
@@ -269,7 +270,8 @@ Route Generator::UnusualRoute() {
   topk_ = Between(1, std::min<int64_t>(experts_, OneOf({2, 8, 40})));
   rows_ = Between(1, 12);
   const int64_t kind = Between(0, 5);
-  Route op = Selection(kind == 5, kind == 5 ? kSoftmax : OneOf({kSigmoid, kSoftmax, kSqrtSoftplus}));
+  Route op =
+      Selection(kind == 5, kind == 5 ? kSoftmax : OneOf({kSigmoid, kSoftmax, kSqrtSoftplus}));
   RouterConfig& config = op.config;
   config.renormalize_epsilon = OneOf({0.0, 1e-20, 1e-6});
   config.renormalize_floor = OneOf({0.0, 1e-12, 0.5});

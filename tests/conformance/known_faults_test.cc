@@ -210,7 +210,8 @@ TEST_P(Conformance, AModelsOwnEpsilonHoldsWithOneGroup) {
                             "num_experts_per_tok": 2, "routed_scaling_factor": 2.5})")),
                     .logits = RowOf({-60, -61, 0, 0}),
                     .bias = VectorOf({9, 8, 0, 0})};
-  EXPECT_THAT(Run(op)["weights"], testing::Pointwise(testing::DoubleNear(1e-9), {2.189e-6, 8.053e-7}));
+  EXPECT_THAT(Run(op)["weights"],
+              testing::Pointwise(testing::DoubleNear(1e-9), {2.189e-6, 8.053e-7}));
 }
 
 TEST_P(Conformance, MaskedExpertsAreNoReasonToFallBack) {
@@ -238,14 +239,14 @@ TEST_P(Conformance, TheFirstRanksHoldTheExpertsThatAreLeftOver) {
 }
 
 TEST_P(Conformance, ForcedBalanceIsOverThePhysicalSlots) {
-  Route op = {.config = {6, 2},
-              .logits = MatrixOf(6, Values(24, 0)),
-              .ep_size = 4,
-              .balanced = true,
-              .logical_to_physical_map =
-                  MatrixOf(2, {0, 6, 1, 7, 2, -1, 3, -1, 4, -1, 5, -1}, kInt32),
-              .logical_replica_count = VectorOf({2, 2, 1, 1, 1, 1}, kInt32),
-              .num_physical_experts = 8};
+  Route op = {
+      .config = {6, 2},
+      .logits = MatrixOf(6, Values(24, 0)),
+      .ep_size = 4,
+      .balanced = true,
+      .logical_to_physical_map = MatrixOf(2, {0, 6, 1, 7, 2, -1, 3, -1, 4, -1, 5, -1}, kInt32),
+      .logical_replica_count = VectorOf({2, 2, 1, 1, 1, 1}, kInt32),
+      .num_physical_experts = 8};
   Values received(4, 0);
   for (op.ep_rank = 0; op.ep_rank < 4; ++op.ep_rank) {
     Results out = Run(op);

@@ -162,7 +162,8 @@ void Weigh(const Rules& rules, const std::vector<float>& x, const std::vector<Sc
   const auto scale = static_cast<float>(config.routed_scaling_factor);
   float sum = std::max(static_cast<float>(config.renormalize_epsilon), rules.grouped ? 1e-20F : 0);
   for (const float raw : raws) sum += raw;
-  if (config.renormalize_floor > 0) sum = std::max(sum, static_cast<float>(config.renormalize_floor));
+  if (config.renormalize_floor > 0)
+    sum = std::max(sum, static_cast<float>(config.renormalize_floor));
   const bool divide = rules.config.renormalize && (rules.grouped || sum > 0);
   choice.ambiguous |= divide && std::abs(sum) < 1e-30F;  // Subnormal scores have few digits.
   const float factor = divide ? scale / sum : scale;
@@ -170,7 +171,8 @@ void Weigh(const Rules& rules, const std::vector<float>& x, const std::vector<Sc
     float& weight = choice.weights.emplace_back(0);
     if (columns[i] < 0) continue;
     weight = std::isfinite(factor) ? raws[i] * factor : raws[i] / sum * scale;
-    if (rules.expert_scale.given()) weight *= static_cast<float>(At(rules.expert_scale, columns[i]));
+    if (rules.expert_scale.given())
+      weight *= static_cast<float>(At(rules.expert_scale, columns[i]));
   }
 }
 
@@ -189,7 +191,8 @@ Choice ChooseRanked(const Rules& rules, const Tensor& logits, int64_t row, const
       choice.ambiguous |= round(score.value - score.error) < round(score.value + score.error);
       score = {round(score.value)};
     }
-    const float offset = bias.given() ? round(static_cast<float>(bias.rank == 2 ? At(bias, 0, e) : At(bias, e))) : 0;
+    const float offset =
+        bias.given() ? round(static_cast<float>(bias.rank == 2 ? At(bias, 0, e) : At(bias, e))) : 0;
     Entry& expert = experts.emplace_back(Entry{.id = e, .inputs = {x[e], offset}});
     SetKey(expert, round(score.value + offset), score.error);
     if (config.select_on_logits || config.rule == Rule::kBiasedLogits ||
@@ -200,9 +203,10 @@ Choice ChooseRanked(const Rules& rules, const Tensor& logits, int64_t row, const
 
   bool enough = true;
   if (rules.grouped) {
-    enough = KeepBestGroups(rules, bias.given(), experts, choice) ||
-             (std::ranges::all_of(x, [](float logit) { return std::isfinite(logit); }) &&
-              config.num_experts - std::ranges::count(experts, -INFINITY, &Entry::key) >= config.topk);
+    enough =
+        KeepBestGroups(rules, bias.given(), experts, choice) ||
+        (std::ranges::all_of(x, [](float logit) { return std::isfinite(logit); }) &&
+         config.num_experts - std::ranges::count(experts, -INFINITY, &Entry::key) >= config.topk);
     std::erase_if(experts, [&](const Entry& expert) { return !std::isfinite(x[expert.id]); });
   }
   choice.ids.resize(config.topk);
@@ -214,7 +218,8 @@ Choice ChooseRanked(const Rules& rules, const Tensor& logits, int64_t row, const
   const size_t runs = config.rule == Rule::kEachGroup ? config.num_expert_group : 1;
   const size_t each = config.topk / runs;
   for (size_t run = 0; run < runs; ++run) {
-    const auto members = std::span(experts).subspan(run * experts.size() / runs, experts.size() / runs);
+    const auto members =
+        std::span(experts).subspan(run * experts.size() / runs, experts.size() / runs);
     SortBestFirst(members);
     choice.ambiguous |= CouldSwap(members, each);
     for (size_t i = 0; i < each; ++i) choice.ids[run * each + i] = members[i].id;

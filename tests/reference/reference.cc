@@ -89,11 +89,13 @@ Choice Listed(const Route& op, const Rules& rules, int64_t row) {
 Routes Select(const Route& op, bool grouped, DType rounding, Expected& expected) {
   const Rules rules = {op.config, grouped, rounding, op.expert_scale};
   Chooser choose = [&](int64_t row) {
-    return op.config.hash_routing || op.replay_ids.given() ? Listed(op, rules, row)
-                                  : ChooseRanked(rules, op.logits, row, op.bias);
+    return op.config.hash_routing || op.replay_ids.given()
+               ? Listed(op, rules, row)
+               : ChooseRanked(rules, op.logits, row, op.bias);
   };
   if (op.balanced) {
-    choose = Cycling({.num_experts = op.logical_to_physical_map.given() ? op.num_physical_experts : op.config.num_experts,
+    choose = Cycling({.num_experts = op.logical_to_physical_map.given() ? op.num_physical_experts
+                                                                        : op.config.num_experts,
                       .topk = op.config.topk,
                       .ep_size = op.ep_size,
                       .ep_rank = op.ep_rank,

@@ -74,7 +74,8 @@ void MapToLeastLoaded(const MapExperts& op, Routes& routes) {
     }
   }
   for (int pass = 0; pass < 4; ++pass) {
-    for (auto& [e, own] : replicas) Pour(static_cast<int64_t>(counts[e]), pass % 2 == 1, own, loads);
+    for (auto& [e, own] : replicas)
+      Pour(static_cast<int64_t>(counts[e]), pass % 2 == 1, own, loads);
   }
   for (int64_t& id : routes.ids) {
     const auto own = replicas.find(id);
@@ -117,7 +118,8 @@ Values CountByExpert(const Routes& routes, int64_t experts) {
 }
 
 int64_t AppendShared(const AppendSharedExperts& op, Routes& routes) {
-  const std::vector<int64_t> starts = RankStarts(op.num_experts, op.shared_per_rank ? op.ep_size : 1);
+  const std::vector<int64_t> starts =
+      RankStarts(op.num_experts, op.shared_per_rank ? op.ep_size : 1);
   const Routes routed = routes;
   routes.columns += op.num_shared_experts;
   routes.ids.clear();
@@ -133,9 +135,10 @@ int64_t AppendShared(const AppendSharedExperts& op, Routes& routes) {
       const int64_t id =
           op.shared_per_rank ? starts[op.ep_rank + 1] + op.ep_rank : op.num_experts + n;
       routes.ids.push_back(routes.live[row] && !routes.padding[row] ? id : -1);
-      routes.weights.push_back(routed.shared_weights.contains(row) ? routed.shared_weights.at(row)[n]
-                               : routes.live[row]                  ? op.shared_weight
-                                                                   : 0);
+      routes.weights.push_back(routed.shared_weights.contains(row)
+                                   ? routed.shared_weights.at(row)[n]
+                               : routes.live[row] ? op.shared_weight
+                                                  : 0);
     }
   }
   return op.num_experts + (op.shared_per_rank ? op.ep_size : op.num_shared_experts);
