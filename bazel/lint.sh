@@ -30,7 +30,7 @@ mypy &
 types=$!
 
 # clang-tidy needs the generated headers. It cannot parse nvcc's commands, so .cu files are left out.
-build //proto:all //lane/protocol:source_digest //server:version
+build //proto:all //lane/protocol:source_digest //server:version_h
 execution_root="$(bazel info execution_root)" output_base="$(bazel info output_base)"
 bazel aquery --ui_event_filters=-info --noshow_progress --output=jsonproto 'mnemonic(CppCompile, //...)' |
   python bazel/compdb.py "$execution_root" "$output_base" >compile_commands.json
