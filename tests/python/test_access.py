@@ -77,7 +77,7 @@ def test_a_dns_name_spreads_a_routers_calls_over_its_servers():
 
     def was_called(server):
         with urllib.request.urlopen(f"http://{server.metrics_address}/metrics") as reply:
-            return b'calls_total{method="TopkSoftmax"}' in reply.read()
+            return b'calls_total{method="TopkSoftmax"} 0\n' not in reply.read()
 
     with moeroute.serve("127.0.0.1:0", devices="cpu", metrics=0) as first:
         port = first.addresses[0].rpartition(":")[2]
