@@ -1,11 +1,14 @@
 #include "server/headroom.h"
 
 #include <absl/strings/str_format.h>
+#include <sys/eventfd.h>
 #include <sys/resource.h>
 
 #include <algorithm>
 #include <array>
 #include <fstream>
+
+#include "memory/descriptor.h"
 
 namespace moeroute::server {
 namespace {
@@ -78,13 +81,19 @@ absl::StatusOr<std::shared_ptr<void>> MemoryRoom::SetAside(uint64_t bytes) {
   });
 }
 
-absl::Status CheckDescriptorRoom(int socket, uint64_t open_sessions) {
+int MostThreads() {
+  const uint64_t limit = std::min(SoftLimit(RLIMIT_AS), SoftLimit(RLIMIT_DATA));
+  return static_cast<int>(std::min<uint64_t>(INT32_MAX, limit / 8 / kStackBytes));
+}
+
+absl::Status CheckDescriptorRoom(uint64_t open_sessions) {
   const uint64_t limit = SoftLimit(RLIMIT_NOFILE);
+  const memory::Descriptor next(eventfd(0, EFD_CLOEXEC));
   // Every lower number is in use. Each session brings a connection for its calls, perhaps later.
-  const uint64_t taken = std::max<uint64_t>(socket, 2 * open_sessions);
+  const uint64_t taken = next.valid() ? std::max<uint64_t>(next.get(), 2 * open_sessions) : limit;
   if (taken + std::min(limit / 4, kMostReservedDescriptors) < limit) return absl::OkStatus();
   return absl::ResourceExhaustedError(absl::StrFormat(
-      "the server's limit of %d open files (ulimit -n) leaves none for another session", limit));
+      "the server's limit of %d open files (ulimit -n) leaves none for another client", limit));
 }
 
 }  // namespace moeroute::server

@@ -29,7 +29,10 @@ class MemoryRoom {
   uint64_t set_aside_ = 0;
 };
 
-// Whether a new session, whose socket has that number, leaves descriptors for those that are open.
-absl::Status CheckDescriptorRoom(int socket, uint64_t open_sessions);
+// Their stacks count in full under `ulimit`, but hardly in a container, which charges by the page.
+int MostThreads();
+
+// Whether a new client leaves descriptors for those that are there.
+absl::Status CheckDescriptorRoom(uint64_t open_sessions);
 
 }  // namespace moeroute::server

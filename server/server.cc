@@ -63,10 +63,9 @@ absl::Status Parts::Listen(const ServerOptions& options) {
   const uint64_t limit = sessions.totals().memory.Limit();
   builder.SetMaxReceiveMessageSize(
       static_cast<int>(std::min<uint64_t>(transport::kMaxMessageBytes, limit / 8)));
-  builder.SetResourceQuota(
-      grpc::ResourceQuota()
-          .Resize(std::min(transport::kMaxArrivingBytes, limit / 8 * 3))
-          .SetMaxThreads(static_cast<int>(std::min<uint64_t>(INT32_MAX, limit / 8 / kStackBytes))));
+  builder.SetResourceQuota(grpc::ResourceQuota()
+                               .Resize(std::min(transport::kMaxArrivingBytes, limit / 8 * 3))
+                               .SetMaxThreads(MostThreads()));
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   // gRPC would hold back its refusal of a long message for 100 ms or more.
   builder.AddChannelArgument("grpc.http.tarpit", 0);

@@ -15,6 +15,8 @@ using Clock = std::chrono::steady_clock;
 
 constexpr std::chrono::milliseconds kBetweenLooks(5);
 
+bool OverTcp(const grpc::ServerContext& context) { return context.peer().starts_with("ipv"); }
+
 // Waits until done(), which waits a moment itself, unless the client stops waiting first.
 absl::Status WhileWanted(const grpc::ServerContext& context, absl::FunctionRef<bool()> done) {
   do {
@@ -50,7 +52,7 @@ absl::Status ResolveBuffer(Session* session, const kernels::Field& field,
 absl::StatusOr<std::shared_ptr<Session>> Service::SessionOf(Context context,
                                                             const std::string& token,
                                                             std::string_view field) {
-  if (context.peer().starts_with("ipv")) {
+  if (OverTcp(context)) {
     return absl::PermissionDeniedError(absl::StrCat(
         field, " must come over a Unix socket, got one over TCP, where tensors are inline"));
   }
@@ -110,8 +112,10 @@ absl::Status Service::Run(Context context, kernels::Operator op, const v1::Call&
   return absl::OkStatus();
 }
 
-absl::Status Service::Handle(Context /*context*/, const v1::ListDevicesRequest& /*request*/,
+absl::Status Service::Handle(Context context, const v1::ListDevicesRequest& /*request*/,
                              v1::ListDevicesResponse& response) const {
+  // gRPC accepts every TCP connection, so a router can first be turned away at this, its greeting.
+  if (OverTcp(context)) RETURN_IF_ERROR(sessions_.CheckRoomForClient());
   for (const Executor& executor : executors_.all()) {
     v1::Device& device = *response.add_devices();
     device.set_name(executor.name);

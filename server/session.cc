@@ -80,9 +80,13 @@ Session::Session(memory::Descriptor connection, pid_t client, Quota::Lease place
       plans("plan_id", transport::kSessionLimits.plans, totals.plans),
       lanes("", transport::kSessionLimits.lanes, totals.lanes) {}
 
+absl::Status Sessions::CheckRoomForClient() const {
+  return CheckDescriptorRoom(totals_.sessions.used().count);
+}
+
 absl::StatusOr<std::shared_ptr<Session>> Sessions::Open(memory::Descriptor& connection,
                                                         pid_t client) {
-  RETURN_IF_ERROR(CheckDescriptorRoom(connection.get(), totals_.sessions.used().count));
+  RETURN_IF_ERROR(CheckRoomForClient());
   ASSIGN_OR_RETURN(Quota::Lease place, totals_.sessions.Take());
   auto session =
       std::make_shared<Session>(std::move(connection), client, std::move(place), totals_);

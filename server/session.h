@@ -122,6 +122,7 @@ struct Session {
 // The live sessions. Thread-safe.
 class Sessions {
  public:
+  absl::Status CheckRoomForClient() const;
   // Takes the connection, unless there is no room.
   absl::StatusOr<std::shared_ptr<Session>> Open(memory::Descriptor& connection, pid_t client);
   void Close(const Session& session);

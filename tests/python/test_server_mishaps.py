@@ -10,6 +10,8 @@ import subprocess
 import sys
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -54,17 +56,18 @@ def serve(start_server, tmp_path):
     return start
 
 
-@pytest.mark.parametrize("files", [127, 128])
-def test_one_client_too_many_is_refused_and_top_is_not(serve, files):
+@pytest.mark.parametrize(("files", "way"), [(127, "unix"), (128, "unix"), (128, "tcp")])
+def test_one_client_too_many_is_refused_and_top_is_not(serve, files, way):
     server = serve(limits=[f"--nofile={files}"])
-    routers = []
+    address, routers = getattr(server, way), []
     with pytest.raises(ValueError, match=f"limit of {files} open files"):
-        routers.extend(moeroute.connect(server.unix) for _ in range(files))
+        routers.extend(moeroute.connect(address) for _ in range(files))
     assert {best(router) for router in routers} == {1}
     top = [sys.executable, "-m", "moeroute", "top", "--once", f"--server={server.unix}"]
-    assert f"{len(routers)} calls" in subprocess.check_output(top, text=True)
+    in_sessions = len(routers) if way == "unix" else 0
+    assert f"so far: {in_sessions} calls" in subprocess.check_output(top, text=True)
     routers.clear()
-    assert best(eventually(lambda: moeroute.connect(server.unix))) == 1
+    assert best(eventually(lambda: moeroute.connect(address))) == 1
 
 
 def test_with_no_descriptor_left_a_client_is_told_so(serve):
@@ -95,6 +98,26 @@ def test_calls_past_the_memory_limit_are_refused(serve, limit, use):
     with pytest.raises(ValueError, match="the server's memory limit"):
         router.topk_softmax(logits[:50_000], topk=2)
     assert best(router) == 1
+
+
+def test_calls_for_which_there_is_no_thread_are_refused(serve):
+    server = serve(limits=[f"--as={512 << 20}"])
+    routers = [moeroute.connect(server.tcp) for _ in range(64)]
+    logits = np.zeros((2000, 64), np.float32)
+    refusals = []
+
+    def call_until_one_is_refused(router):
+        deadline = time.monotonic() + 20
+        while not refusals and time.monotonic() < deadline:
+            try:
+                assert (router.topk_softmax(logits, topk=2).ids == [0, 1]).all()
+            except ValueError as error:
+                refusals.append(str(error))
+
+    with ThreadPoolExecutor(len(routers)) as pool:
+        list(pool.map(call_until_one_is_refused, routers))
+    assert set(refusals) == {"Server Threadpool Exhausted"}
+    assert {eventually(partial(best, router)) for router in routers} == {1}
 
 
 def test_it_drains_after_its_logs_reader_has_gone(serve, tmp_path):
