@@ -131,7 +131,7 @@ nb::dict PyCall::Outputs() {
   nb::dict outputs;
   for (const Field& field : fields()) {
     if (field.role == kernels::Role::kOutput && array(field))
-      outputs[nb::cast(absl::StripPrefix(field.name, "out."))] = array(field);
+      outputs[nb::cast(absl::StripPrefix(field.name, "out."))] = PyArrays::Finished(array(field));
   }
   return outputs;
 }

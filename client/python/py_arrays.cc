@@ -11,6 +11,7 @@
 
 #include "client/python/convert.h"
 #include "client/python/gil.h"
+#include "kernels/engine/tensor_memory.h"
 
 namespace moeroute::python {
 namespace {
@@ -159,8 +160,17 @@ absl::StatusOr<nb::object> PyArrays::Make(const Array* like, std::string_view na
                                           : nb::make_tuple(shape.rows());
   nb::object array = Helper("empty_like", like != nullptr ? *like : nb::none(), sizes,
                             kernels::NameOf(shape.dtype));
+  if (array.is_none()) {
+    ASSIGN_OR_RETURN(shape, kernels::Allocate(shape, DeviceOf(name, *like)));
+    return nb::make_tuple(*like, Lend(shape));
+  }
   shape = OrRaise(View(name, array, Use::kWrite));
   return array;
+}
+
+nb::object PyArrays::Finished(const Array& made) {
+  return PyTuple_CheckExact(made.ptr()) ? Helper("adopt", nb::object(made[0]), nb::object(made[1]))
+                                        : made;
 }
 
 Stream PyArrays::StreamOf(nb::handle array, Device gpu) {

@@ -18,6 +18,8 @@ struct PyArrays {
   static absl::StatusOr<Array> Make(const Array* like, std::string_view name, Tensor& shape);
   static Stream StreamOf(nb::handle array, Device gpu);
 
+  // The array for the caller, once the call has written what Make() gave.
+  static Array Finished(const Array& made);
   static Device DeviceOf(std::string_view name, nb::handle array);
   // Takes a name, or a dtype of NumPy or torch.
   static nb::object NameOfDType(nb::handle dtype);

@@ -73,6 +73,29 @@ def test_jax_arrays_are_routed_in_jaxs_order(router, monkeypatch):
     assert isinstance(first, jnp.ndarray)
     assert (first + 0).tolist() == BEST
     assert (second + 0).tolist() == np.argsort(LOGITS)[:, :2].tolist()
+    routes = router.route(moeroute.RouterConfig(num_experts=8, topk=2), logits[:0], block_size=4)
+    assert (routes.ids.shape, routes.num_tokens_post_pad.tolist()) == ((0, 2), [0])
+
+
+class Immutable:
+    """The least that a library of the array API has. It is its own namespace."""
+
+    def __init__(self, array):
+        self.array, self.dtype = read_only(array), array.dtype
+        self.__dlpack_device__ = self.array.__dlpack_device__
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+    def __array_namespace__(self):
+        return self
+
+    def from_dlpack(self, source):
+        return Immutable(np.from_dlpack(source))
+
+
+def test_immutable_arrays_come_back_as_their_own_kind(router):
+    assert router.topk_softmax(Immutable(LOGITS), topk=2).ids.array.tolist() == BEST
 
 
 class Subclass(torch.Tensor):

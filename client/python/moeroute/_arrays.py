@@ -109,8 +109,11 @@ def stream_of(array: Array, gpu: int) -> int:
     return _LEGACY_STREAM
 
 
-def empty_like(like: Array, shape: tuple[int, ...], dtype: str) -> Array:
-    """An uninitialised array of the same library and device, or else NumPy's."""
+def empty_like(like: Array, shape: tuple[int, ...], dtype: str) -> Array | None:
+    """An uninitialised array of the same library and device, or else NumPy's.
+
+    None for another library, whose arrays may be immutable, as JAX's are: see `adopt`.
+    """
     if torch := _torch_of(like):
         return torch.empty(shape, dtype=getattr(torch, dtype), device=like.device)
     if cupy := _cupy_of(like):
@@ -118,17 +121,19 @@ def empty_like(like: Array, shape: tuple[int, ...], dtype: str) -> Array:
             return cupy.empty(shape, dtype)
     if isinstance(like, np.ndarray) or not hasattr(like, "__array_namespace__"):
         return np.empty(shape, dtype)
-    library = like.__array_namespace__()
-    return library.empty(shape, dtype=getattr(library, dtype), device=like.device)
+    return None
+
+
+def adopt(like: Array, shared: Shared) -> Array:
+    """An array of the same library, over memory that the bindings have finished writing."""
+    return like.__array_namespace__().from_dlpack(shared[0])
 
 
 def empty_as(like: Array, shape: tuple[int, ...]) -> Array:
-    """The same, with its dtype too."""
+    """An uninitialised array of the same dtype: torch's or CuPy's if that is, or else NumPy's."""
     if _torch_of(like):
         return like.new_empty(shape)
-    if isinstance(like, np.ndarray):
-        return np.empty(shape, like.dtype.newbyteorder("="))
-    return empty_like(like, shape, dtype_name(like.dtype))
+    return empty_like(like if _cupy_of(like) else None, shape, dtype_name(like.dtype))
 
 
 def view_of(shared: Shared, *, as_torch: bool) -> Array:

@@ -60,9 +60,10 @@ class Source:
                 self._like = _arrays.empty_as(hidden_states, (0,))
 
     def receive(self, *, out: Array | None = None) -> Array:
-        """The owner's reply to the last hidden states, in a new array like them or in `out`.
+        """The owner's reply to the last hidden states, in a new array or in `out`.
 
         If none comes within the lane's `reply_timeout_ms` it is zeros, and `stats()` counts it.
+        A new array is torch's or CuPy's if they were, and otherwise NumPy's, on the host.
         """
         if out is None and self._like is not None:
             out = _arrays.empty_as(self._like, self._shape)
