@@ -6,10 +6,17 @@
 #include <absl/log/log_sink_registry.h>
 #include <absl/strings/ascii.h>
 #include <absl/strings/escaping.h>
+#include <absl/strings/str_cat.h>
+#include <poll.h>
 #include <rapidjson/stringbuffer.h>
 #include <rapidjson/writer.h>
 #include <spdlog/pattern_formatter.h>
+#include <spdlog/sinks/stdout_color_sinks.h>
 #include <spdlog/spdlog.h>
+#include <unistd.h>
+
+#include <mutex>
+#include <utility>
 
 #include "kernels/status.h"
 
@@ -40,6 +47,28 @@ class Message : public spdlog::custom_flag_formatter {
   bool json_;
 };
 
+// A reader that stalls would otherwise stall each thread that logs.
+class StdoutUnlessFull : public spdlog::sinks::stdout_color_sink_mt {
+ public:
+  void log(const spdlog::details::log_msg& record) override {
+    const std::lock_guard lock(mutex_);
+    if (pollfd out = {STDOUT_FILENO, POLLOUT, 0}; poll(&out, 1, 0) == 0) {
+      ++dropped_;
+      return;
+    }
+    if (dropped_ > 0) {
+      ansicolor_sink::log({record.logger_name, spdlog::level::warn,
+                           absl::StrCat("the log dropped ", std::exchange(dropped_, 0),
+                                        " lines while its reader was behind")});
+    }
+    ansicolor_sink::log(record);
+  }
+
+ private:
+  std::mutex mutex_;
+  int64_t dropped_ = 0;
+};
+
 class FromAbseil : public absl::LogSink {
  public:
   void Send(const absl::LogEntry& entry) override {
@@ -58,6 +87,7 @@ absl::Status SetUpLogging(std::string_view format, const std::string& level) {
   formatter->add_flag<Message>('*', format == "json")
       .set_pattern(format == "json" ? R"({"time":"%Y-%m-%dT%T.%f%z","level":"%l","message":%*})"
                                     : "%Y-%m-%dT%T.%e%z %^%l%$ %*");
+  spdlog::default_logger()->sinks() = {std::make_shared<StdoutUnlessFull>()};
   spdlog::set_formatter(std::move(formatter));
   if (spdlog::level::from_str(level) == spdlog::level::off) {
     return Invalid("log_level must be debug, info, warning or error, got \"%s\"",

@@ -1,6 +1,7 @@
 """A server on a machine that runs short, or where things around it go away."""
 
 import contextlib
+import fcntl
 import os
 import resource
 import shutil
@@ -126,6 +127,17 @@ def test_it_drains_after_its_logs_reader_has_gone(serve, tmp_path):
     server.process.send_signal(signal.SIGINT)
     assert server.process.wait() == 0
     assert not list((tmp_path / "sockets").iterdir())
+
+
+def test_it_serves_on_while_its_logs_reader_stalls(serve):
+    server = serve("--log_level=debug")
+    fcntl.fcntl(server.process.stdout, fcntl.F_SETPIPE_SZ, 4096)
+    for _ in range(200):
+        assert best(moeroute.connect(server.unix, timeout=10)) == 1
+    os.read(server.process.stdout.fileno(), 1 << 16)
+    server.process.terminate()
+    assert "while its reader was behind" in server.process.stdout.read()
+    assert server.process.wait() == 0
 
 
 def test_without_its_folder_it_is_unhealthy_and_leaves_its_replacement_alone(serve, tmp_path):
