@@ -99,8 +99,14 @@ std::string Process::AwaitLine(const std::string& marker) {
   LOG(FATAL) << "the child ended without printing \"" << marker << "\": " << seen;
 }
 
-int Process::Stop(int signal) {
+void Process::Signal(int signal) const {
+  // To kill(), -1 means every process of the user.
+  CHECK_GT(pid_, 0) << "it was stopped before";
   kill(pid_, signal);
+}
+
+int Process::Stop(int signal) {
+  Signal(signal);
   Thaw();
   int status = 0;
   waitpid(std::exchange(pid_, -1), &status, 0);
@@ -108,11 +114,11 @@ int Process::Stop(int signal) {
 }
 
 void Process::Freeze() const {
-  kill(pid_, SIGSTOP);
+  Signal(SIGSTOP);
   waitpid(pid_, nullptr, WUNTRACED);
 }
 
-void Process::Thaw() const { kill(pid_, SIGCONT); }
+void Process::Thaw() const { Signal(SIGCONT); }
 
 void Process::CapMemory(uint64_t bytes) const {
   const rlimit cap = {bytes, bytes};

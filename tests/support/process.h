@@ -42,6 +42,8 @@ class Process {
   double CpuSeconds() const;
 
  private:
+  void Signal(int signal) const;
+
   pid_t pid_ = -1;
   FILE* output_ = nullptr;
 };
