@@ -3,6 +3,11 @@
 #include "transport/patience.h"
 
 namespace moeroute::client {
+namespace {
+
+constexpr std::chrono::milliseconds kBetweenTries(10);  // While the server is too busy.
+
+}  // namespace
 
 void DroppedPlans::Add(uint64_t plan_id) {
   const std::lock_guard lock(mutex_);
@@ -36,8 +41,9 @@ void DroppedPlans::Work(const std::stop_token& stop) {
     for (const uint64_t plan_id : batch) {
       request.set_plan_id(plan_id);
       // Otherwise the session is ending, and takes its plans along.
-      if (!stopped() && link_.Usable())
-        link_.Call(&transport::Stub::ReleasePlan, request).IgnoreError();
+      while (!stopped() && link_.Usable() &&
+             absl::IsResourceExhausted(link_.Call(&transport::Stub::ReleasePlan, request).status()))
+        std::this_thread::sleep_for(kBetweenTries);
     }
     lock.lock();
     released_ += batch.size();

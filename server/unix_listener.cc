@@ -1,5 +1,7 @@
 #include "server/unix_listener.h"
 
+#include <absl/strings/numbers.h>
+#include <absl/strings/strip.h>
 #include <absl/time/clock.h>
 #include <grpcpp/server_posix.h>
 #include <poll.h>
@@ -23,11 +25,15 @@ using memory::Descriptor;
 
 constexpr int kBetweenLooksMs = 1000;
 
-// Answers a descriptor with its id, a claim with what it asks for, and either with 0 if it cannot.
+// Answers a descriptor with its id, a claim with what it asks for, and all else with 0.
 // Fails if the session is over.
 absl::Status AnswerPacket(Session& session, Tickets& tickets) {
   ASSIGN_OR_RETURN(memory::Packet packet, memory::Receive(*session.socket, absl::ZeroDuration()));
   if (!packet.descriptor.valid()) {
+    std::string_view text = packet.bytes;
+    uint64_t id = 0;
+    if (absl::ConsumePrefix(&text, transport::kWithdraw) && absl::SimpleAtoi(text, &id))
+      session.descriptors.Remove(id).IgnoreError();
     const std::shared_ptr<Descriptor> offered = tickets.Find(packet.bytes);
     return offered != nullptr ? memory::Send(*session.socket, "1", offered->get())
                               : memory::Send(*session.socket, "0");

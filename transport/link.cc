@@ -1,5 +1,6 @@
 #include "transport/link.h"
 
+#include <absl/strings/match.h>
 #include <absl/strings/numbers.h>
 #include <grpcpp/create_channel.h>
 #include <grpcpp/generic/generic_stub.h>
@@ -106,7 +107,10 @@ absl::Status Link::OpenSession() {
 
 absl::Status Link::Noted(const absl::Status& status) {
   using enum absl::StatusCode;
-  const absl::StatusCode code = status.code();
+  // Short of memory, gRPC resets the stream of any call, though its handler may write on.
+  const bool cut_off = has_session() && absl::IsResourceExhausted(status) &&
+                       absl::StrContains(status.message(), "RST_STREAM");
+  const absl::StatusCode code = cut_off ? kCancelled : status.code();
   // The server itself gives these, once it has finished with the call.
   if (code == kOk || code == kInvalidArgument || code == kOutOfRange || code == kNotFound ||
       code == kResourceExhausted) {
@@ -117,24 +121,26 @@ absl::Status Link::Noted(const absl::Status& status) {
   return At(address_, {gone ? kUnavailable : code, status.message()});
 }
 
-absl::StatusOr<uint64_t> Link::SendDescriptor(const memory::Descriptor& descriptor) {
+absl::StatusOr<memory::Packet> Link::Ask(std::string_view bytes, int descriptor) {
   ASSIGN_OR_RETURN(const auto lock, Lock(socket_mutex_));
   if (failed_) return Noted(absl::UnavailableError("another call on this connection failed"));
-  RETURN_IF_ERROR(Noted(memory::Send(socket_, "d", descriptor.get())));
-  const absl::StatusOr<memory::Packet> answer = ReceiveAnswer();
+  RETURN_IF_ERROR(Noted(memory::Send(socket_, bytes, descriptor)));
+  absl::StatusOr<memory::Packet> answer = ReceiveAnswer();
   RETURN_IF_ERROR(Noted(answer.status()));
+  return answer;
+}
+
+absl::StatusOr<uint64_t> Link::SendDescriptor(const memory::Descriptor& descriptor) {
+  ASSIGN_OR_RETURN(const memory::Packet answer, Ask("d", descriptor.get()));
   uint64_t id = 0;
-  if (absl::SimpleAtoi(answer->bytes, &id) && id != 0) return id;
+  if (absl::SimpleAtoi(answer.bytes, &id) && id != 0) return id;
   return absl::ResourceExhaustedError("the server has no room for another descriptor");
 }
 
 absl::StatusOr<memory::Descriptor> Link::Redeem(std::string_view ticket, Offered which) {
-  ASSIGN_OR_RETURN(const auto lock, Lock(socket_mutex_));
-  RETURN_IF_ERROR(Noted(memory::Send(socket_, ClaimFor(ticket, which))));
-  absl::StatusOr<memory::Packet> answer = ReceiveAnswer();
-  RETURN_IF_ERROR(Noted(answer.status()));
-  if (answer->descriptor.valid()) return std::move(answer->descriptor);
-  if (answer->bytes == "1")
+  ASSIGN_OR_RETURN(memory::Packet answer, Ask(ClaimFor(ticket, which)));
+  if (answer.descriptor.valid()) return std::move(answer.descriptor);
+  if (answer.bytes == "1")
     return absl::ResourceExhaustedError("this process has no room for another descriptor");
   return Invalid("ticket must be of a lane that is open on the server, got one that is not");
 }
@@ -154,7 +160,11 @@ absl::StatusOr<uint64_t> Link::Register(const memory::Descriptor& descriptor, ui
   v1::RegisterBufferRequest request;
   request.set_descriptor_id(descriptor_id);
   request.set_on_peer(on_peer);
-  return Register(std::move(request), size, uuid);
+  absl::StatusOr<uint64_t> buffer_id = Register(std::move(request), size, uuid);
+  // A busy server refuses before it reads the request.
+  if (absl::IsResourceExhausted(buffer_id.status()))
+    Ask(absl::StrCat(kWithdraw, descriptor_id)).IgnoreError();
+  return buffer_id;
 }
 
 absl::StatusOr<uint64_t> Link::RegisterIpc(const std::string& handle, uint64_t size,

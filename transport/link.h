@@ -88,6 +88,8 @@ class Link {
   absl::Status Exchange(const std::string& path, const Message& request, Message& response);
   absl::Status OpenSession();
   absl::StatusOr<memory::Packet> ReceiveAnswer();
+  // Sends the session socket a packet, and returns its answer.
+  absl::StatusOr<memory::Packet> Ask(std::string_view bytes, int descriptor = -1);
   absl::Status Noted(const absl::Status& status);
   absl::StatusOr<uint64_t> Register(v1::RegisterBufferRequest request, uint64_t size,
                                     const std::string& uuid);

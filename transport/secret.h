@@ -33,6 +33,9 @@ inline std::string ClaimFor(std::string_view ticket, Offered which) {
   return std::string(ticket) + static_cast<char>(which);
 }
 
+// Before a descriptor's id, it asks the session socket to close that descriptor.
+inline constexpr std::string_view kWithdraw = "-";
+
 // What the session socket sends in place of a token: "!", the status's code, a space, its message.
 inline std::string Refusal(const absl::Status& status) {
   return absl::StrCat("!", status.raw_code(), " ", status.message());

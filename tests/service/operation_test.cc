@@ -9,6 +9,7 @@
 #include <fstream>
 #include <future>
 
+#include "client/dropped_plans.h"
 #include "memory/descriptor_socket.h"
 #include "memory/host.h"
 #include "proto/health.grpc.pb.h"
@@ -68,6 +69,31 @@ TEST_F(Operation, ASessionsCallsInFlightAreLimitedAndHoldUpNoOther) {
   EXPECT_OK(other_.CallAsIs(&Stub::Balanced, LettingGoCall()));
   ExpectAllAnswered();
   EXPECT_OK(client_.Ids(request));
+}
+
+TEST_F(Operation, ARefusedRegistrationLeavesNoDescriptorBehind) {
+  const memory::Shareable block = OrDie(memory::CreateHost(8));
+  Hold(client_, transport::kSessionLimits.calls.count, 60'000);
+  for (uint64_t count = 0; count <= transport::kSessionLimits.descriptors.count; ++count)
+    EXPECT_THAT(client_.Register(block.descriptor, 8), FailsWith(kResourceExhausted, "in flight"));
+  EXPECT_OK(other_.CallAsIs(&Stub::Balanced, LettingGoCall()));
+  ExpectAllAnswered();
+  EXPECT_OK(client_.Register(block.descriptor, 8));
+}
+
+TEST_F(Operation, APlanThatIsDroppedWhileTheServerIsBusyIsReleasedLater) {
+  Random random(0);
+  v1::ReleasePlanRequest release;
+  release.set_session_token(client_.token());
+  release.set_plan_id(OrDie(client_.CreatePlan(RouteFor(Models()[0], 1, DType::kFloat32, random))));
+  Hold(client_, transport::kSessionLimits.calls.count, 60'000);
+  client::DroppedPlans dropped(client_);
+  dropped.Add(release.plan_id());
+  absl::SleepFor(absl::Milliseconds(100));
+  EXPECT_OK(other_.CallAsIs(&Stub::Balanced, LettingGoCall()));
+  ExpectAllAnswered();
+  EXPECT_OK(dropped.Await());
+  EXPECT_THAT(client_.CallAsIs(&Stub::ReleasePlan, release), FailsWith(kNotFound, "plan_id"));
 }
 
 TEST_F(Operation, AllCallsInFlightAreLimited) {

@@ -119,8 +119,9 @@ TEST(Soak, AServerThatIsShortOfDescriptorsAndMemoryOnlyRefuses) {
     }
   };
   {
+    // A third long message at once can fill gRPC's quota, which overload_test.cc covers.
     const std::array hogs = {std::jthread(take_every_session), std::jthread(send_large_calls),
-                             std::jthread(send_large_calls), std::jthread(send_large_calls)};
+                             std::jthread(send_large_calls)};
     Soak(server, Device::Cpu(), Calls(), 48);  // With the others, fewer than its 64 threads.
   }
   EXPECT_GT(calls_refused, 0);
