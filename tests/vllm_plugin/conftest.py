@@ -144,7 +144,7 @@ def lane_server(lane_address):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The operators that are called, and for `route` the stages that it runs."""
+    """The operators that are called, and for a route the stages that it runs."""
     made = []
 
     def spy(name):
@@ -152,7 +152,7 @@ def calls(monkeypatch):
 
         def call(*given, **named):
             stages = [name]
-            if name == "route":
+            if name == "_inference_route":
                 stages = ["gate"] * (given[0] is None) + ["topk"]
                 stages += ["align"] * (named["block_size"] > 0)
             made.append("+".join(stages))
@@ -160,7 +160,7 @@ def calls(monkeypatch):
 
         monkeypatch.setattr(ops, name, call)
 
-    for name in ("gate", "route", "topk_hash", "align_block_size"):
+    for name in ("gate", "_inference_route", "topk_hash", "align_block_size"):
         spy(name)
     return made
 
