@@ -13,11 +13,7 @@ namespace {
 using enum absl::StatusCode;
 
 void SendLongMessages(const std::stop_token& stop, const std::string& address) {
-  constexpr int64_t kRows = 100'000;
-  v1::TopkSoftmaxRequest request = InlineTop1();
-  request.mutable_gating_output()->set_shape(0, kRows);
-  request.mutable_gating_output()->set_shape(1, 256);
-  request.mutable_gating_output()->mutable_data()->assign(kRows * 1024, 0);
+  const v1::TopkSoftmaxRequest request = LongTop1(100'000);
   while (!stop.stop_requested()) {
     transport::Link link(OrDie(transport::Address::Parse(address)), absl::Minutes(2));
     EXPECT_THAT(link.CallAsIs(&Stub::TopkSoftmax, request).status().code(),

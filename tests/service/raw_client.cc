@@ -41,4 +41,12 @@ v1::TopkSoftmaxRequest InlineTop1() {
   return request;
 }
 
+v1::TopkSoftmaxRequest LongTop1(int64_t rows) {
+  v1::TopkSoftmaxRequest request = InlineTop1();
+  request.mutable_gating_output()->set_shape(0, rows);
+  request.mutable_gating_output()->set_shape(1, 256);
+  request.mutable_gating_output()->mutable_data()->assign(rows * 1024, 0);
+  return request;
+}
+
 }  // namespace moeroute::test

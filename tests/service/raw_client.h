@@ -28,5 +28,7 @@ class RawClient : public transport::Link {
 
 // Top-1 of one inline row, whose best expert is 1.
 v1::TopkSoftmaxRequest InlineTop1();
+// Top-1 of inline rows of zeros, a KiB each.
+v1::TopkSoftmaxRequest LongTop1(int64_t rows);
 
 }  // namespace moeroute::test

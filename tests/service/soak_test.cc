@@ -102,14 +102,10 @@ TEST(Soak, AServerThatIsShortOfDescriptorsAndMemoryOnlyRefuses) {
     } while (!stop.stop_requested());
   };
   const auto send_large_calls = [&](const std::stop_token& stop) {
-    v1::TopkSoftmaxRequest request = InlineTop1();
     RawClient client(server.tcp_address);
     for (int64_t turn = 0; turn < 4 || !stop.stop_requested(); ++turn) {
       const int64_t rows = std::array{200'000, 5'000, 50'000, 100'000}[turn % 4];
-      request.mutable_gating_output()->set_shape(0, rows);
-      request.mutable_gating_output()->set_shape(1, 256);
-      request.mutable_gating_output()->mutable_data()->assign(rows * 1024, 0);
-      const absl::StatusOr<Values> ids = client.Ids(request);
+      const absl::StatusOr<Values> ids = client.Ids(LongTop1(rows));
       if (absl::IsResourceExhausted(ids.status())) {
         ++calls_refused;
       } else {
