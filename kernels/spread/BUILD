@@ -16,12 +16,19 @@ cc_library(
     deps = [":spread"],
 )
 
-cuda_library(
-    name = "cuda",
-    srcs = ["spread_cuda.cu"],
-    hdrs = ["spread_cuda.h"],
+cc_library(
+    name = "block_spread",
+    hdrs = ["tuning.h"],
+    textual_hdrs = ["block_spread.cuh"],
     deps = [
         ":spread",
         "//kernels/cuda:launch",
     ],
+)
+
+cuda_library(
+    name = "cuda",
+    srcs = ["spread_cuda.cu"],
+    hdrs = ["spread_cuda.h"],
+    deps = [":block_spread"],
 )

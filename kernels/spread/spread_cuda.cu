@@ -1,12 +1,18 @@
 // Every block works out all the shares, and places the routes of its own tile.
 #include "kernels/spread/spread_cuda.h"
 
-#include "kernels/cuda/launch.cuh"
+#include <utility>
+
+#include "kernels/size_limits.h"
+#include "kernels/spread/block_spread.cuh"
 
 namespace moeroute::kernels {
 namespace {
 
-constexpr int kWarps = kSpreadingThreads / kWarpSize;
+constexpr int kQueueBytes = 4 * kSpreadingThreads;
+// As much as every supported GPU has.
+static_assert(kQueueBytes + BlockSpreader::SharedBytes(kMaxExperts, kMaxExperts, kMaxSpreadRanks) <=
+              99 << 10);
 
 struct Tiles {
   Tiles(const SpreadArgs& args, void* scratch)
@@ -15,6 +21,7 @@ struct Tiles {
                    : CeilDiv(args.routes, kMostSpreadingTiles * kSpreadingThreads) *
                          kSpreadingThreads),
         count(CeilDiv(args.routes, routes)),
+        experts(args.experts),
         counts(static_cast<int32_t*>(scratch)) {}
 
   __device__ int Begin() const { return blockIdx.x * routes; }
@@ -22,14 +29,9 @@ struct Tiles {
 
   int32_t routes;
   int32_t count;
+  Divisor experts;
   int32_t* counts;  // [count][experts], unless there is one tile.
 };
-
-template <class Body>
-__device__ __forceinline__ void ForEach(int count, Body body) {
-#pragma unroll 1
-  for (int i = threadIdx.x; i < count; i += kSpreadingThreads) body(i);
-}
 
 __device__ __forceinline__ void CountTile(const Tiles& tiles, const SpreadArgs& args,
                                           int32_t* counts) {
@@ -52,84 +54,80 @@ __global__ void __launch_bounds__(kSpreadingThreads)
           [&](int expert) { tiles.counts[blockIdx.x * args.experts + expert] = counts[expert]; });
 }
 
+// A thread takes one expert's counts in a few tiles.
 __device__ __forceinline__ void SumTiles(const Tiles& tiles, const SpreadArgs& args,
-                                         const Spreader& spreader, int expert) {
-  int32_t all = 0;
-  int32_t before = 0;
-#pragma unroll 16
-  for (int tile = 0; tile < tiles.count; ++tile) {
-    const int32_t count = __ldcg(tiles.counts + tile * args.experts + expert);
-    all += count;
-    before += tile < blockIdx.x ? count : 0;
-  }
-  spreader.routes[expert] = all;
-  spreader.placed[expert] = before;
-}
-
-// In each round an expert bids for its ranks, and takes its turn if no earlier one waits for any.
-// The earliest of all always can, so the rounds are at most as many as the turns.
-__device__ __forceinline__ void TakeTurns(const SpreadArgs& args, const Spreader& spreader) {
-  for (;;) {
-    bool bids = false;
-    ForEach(args.experts, [&](int expert) {
-      if (!spreader.HasTurnsLeft(expert)) return;
-      bids = true;
-      spreader.ForMarks(expert,
-                        [&](int32_t& mark) { atomicMin(&mark, spreader.NextTurn(expert)); });
-    });
-    if (__syncthreads_or(bids) == 0) return;
-    ForEach(args.experts, [&](int expert) {
-      if (!spreader.HasTurnsLeft(expert)) return;
-      // A winner may be changing a mark, but never to another's bid.
-      bool wins = true;
-      spreader.ForMarks(
-          expert, [&](const volatile int32_t& mark) { wins &= mark == spreader.NextTurn(expert); });
-      if (!wins) return;
-      spreader.TakeTurn(expert);
-      spreader.ForMarks(expert, [](int32_t& mark) { mark = INT32_MAX; });
-    });
-    __syncthreads();
-  }
-}
-
-// The warps count off their routes one after another.
-__device__ __forceinline__ void PlaceTile(const Tiles& tiles, const SpreadArgs& args,
-                                          const Spreader& spreader) {
-  const int warp = Warp();
-#pragma unroll 1
-  for (int first = tiles.Begin(); first < tiles.End(args); first += kSpreadingThreads) {
-    const int route = first + threadIdx.x;
-    const int32_t expert = route < args.routes ? ExpertOfRoute(args, route) : -1;
-    const bool counts = expert >= 0 && spreader.IsReplicated(expert);
-    const uint32_t peers = __match_any_sync(kAllLanes, counts ? expert : -1);
-    const bool leads = counts && (peers & LowerLanes()) == 0;
-    int32_t earlier = 0;
-#pragma unroll 1
-    for (int turn = 0; turn < kWarps && first + turn * kWarpSize < args.routes; ++turn) {
-      if (turn == warp && leads) earlier = atomicAdd(spreader.placed + expert, __popc(peers));
-      __syncthreads();
+                                         const BlockSpreader& spreader) {
+  constexpr int kAtOnce = 16;
+  ForEach(args.experts * CeilDiv(tiles.count, kAtOnce), [&](int item) {
+    const int first = tiles.experts.Floor(item) * kAtOnce;
+    const int expert = item - tiles.experts.Floor(item) * args.experts;
+    int32_t counts[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i)
+      counts[i] = __ldcg(tiles.counts + min(first + i, tiles.count - 1) * args.experts + expert);
+    int32_t all = 0;
+    int32_t before = 0;
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      all += counts[i] * (first + i < tiles.count);
+      before += counts[i] * (first + i < blockIdx.x);
     }
-    earlier = __shfl_sync(kAllLanes, earlier, __ffs(peers) - 1);
-    if (expert >= 0) spreader.Place(route, expert, earlier + __popc(peers & LowerLanes()));
+    atomicAdd(spreader.routes() + expert, all);
+    if (const int counter = spreader.CounterOf(expert); counter >= 0)
+      atomicAdd(spreader.placed() + counter, before);
+  });
+  __syncthreads();
+}
+
+// How many routes came before this thread's on its counter. A warp's routes on one counter queue up
+// as one, and the first warp counts the queue off in order.
+__device__ __forceinline__ int32_t CountOff(int counter, int32_t* counters, int32_t* queue) {
+  const uint32_t peers = __match_any_sync(kAllLanes, counter);
+  const bool leads = counter >= 0 && (peers & LowerLanes()) == 0;
+  queue[threadIdx.x] = leads ? counter << 8 | __popc(peers) : 0;
+  __syncthreads();
+  if (Warp() == 0) {
+    int32_t entries[kSpreadingWarps];
+#pragma unroll
+    for (int i = 0; i < kSpreadingWarps; ++i) entries[i] = queue[i * kWarpSize + threadIdx.x];
+    // With no branch the additions overlap, so an idle lane adds nothing to its own entry.
+#pragma unroll
+    for (int32_t& entry : entries) {
+      entry = atomicAdd(entry != 0 ? counters + (entry >> 8) : queue + threadIdx.x, entry & 0xFF);
+      __syncwarp();
+    }
+#pragma unroll
+    for (int i = 0; i < kSpreadingWarps; ++i) queue[i * kWarpSize + threadIdx.x] = entries[i];
   }
+  __syncthreads();
+  return __shfl_sync(kAllLanes, queue[threadIdx.x], __ffs(peers) - 1) +
+         __popc(peers & LowerLanes());
 }
 
 __global__ void __launch_bounds__(kSpreadingThreads)
     SpreadTiles(const Tiles tiles, const __grid_constant__ SpreadArgs args) {
-  auto* const memory = reinterpret_cast<int32_t*>(SharedMemory());
-  const Spreader spreader(args, memory);
-  ForEach(spreader.ClearedWords(), [&](int word) { memory[word] = 0; });
-  ForEach(args.rank_count, [&](int rank) { spreader.marks()[rank] = INT32_MAX; });
-  __syncthreads();
+  auto* const queue = reinterpret_cast<int32_t*>(SharedMemory());
+  BlockSpreader spreader(args, SharedMemory(kQueueBytes));
+  // The map may be read already: the kernel before is this call's, and has made its own wait.
+  spreader.Prepare();
   AwaitEarlierKernels();
   if (SwitchedOff(args.only_if)) return;
-  if (tiles.count == 1) CountTile(tiles, args, spreader.routes);
-  ForEach(args.experts, [&](int expert) {
-    if (tiles.count > 1) SumTiles(tiles, args, spreader, expert);
-    spreader.Begin(expert);
-  });
-  TakeTurns(args, spreader);
-  PlaceTile(tiles, args, spreader);
+  const int end = tiles.End(args);
+  const auto expert_of = [&](int route) { return route < end ? ExpertOfRoute(args, route) : -1; };
+  int32_t next = expert_of(tiles.Begin() + threadIdx.x);
+  if (tiles.count == 1) {
+    CountTile(tiles, args, spreader.routes());
+  } else {
+    SumTiles(tiles, args, spreader);
+  }
+  spreader.Share();
+#pragma unroll 1
+  for (int first = tiles.Begin(); first < end; first += kSpreadingThreads) {
+    const int route = first + threadIdx.x;
+    const int32_t expert = std::exchange(next, expert_of(route + kSpreadingThreads));
+    const int32_t number = CountOff(spreader.CounterOf(expert), spreader.placed(), queue);
+    if (expert >= 0) SendRoute(args, route, spreader.SlotFor(expert, number));
+  }
 }
 
 }  // namespace
@@ -148,11 +146,12 @@ cudaError_t LaunchSpread(const SpreadArgs& args, void* scratch, const Queue& que
   if (tiles.count == 0) return cudaSuccess;
   if (tiles.count > 1) {
     const cudaError_t error =
-        Launch(CountTiles, {tiles.count, kWarps, 4 * args.experts}, queue, tiles, args);
+        Launch(CountTiles, {tiles.count, kSpreadingWarps, 4 * args.experts}, queue, tiles, args);
     if (error != cudaSuccess) return error;
   }
-  return Launch(SpreadTiles, {tiles.count, kWarps, static_cast<int>(Spreader::Bytes(args))}, queue,
-                tiles, args);
+  const int bytes =
+      kQueueBytes + BlockSpreader::SharedBytes(args.experts, args.slots, args.rank_count);
+  return Launch(SpreadTiles, {tiles.count, kSpreadingWarps, bytes}, queue, tiles, args);
 }
 
 }  // namespace moeroute::kernels

@@ -142,14 +142,19 @@ TEST_F(Cuda, WhatCannotBeCapturedIsRefusedAndTheCaptureGoesOn) {
 }
 
 TEST_F(Cuda, BadTablesOnTheGpuGiveNoExpert) {
-  const MapExperts::Outputs out = OrDie(
-      router_.Run(MapExperts{.topk_ids = OnGpu(RowOf({0, 1, 2}, kInt32)),
-                             .logical_to_physical_map = OnGpu(MatrixOf(1, {1 << 30, 0, 1}, kInt32)),
-                             .logical_replica_count = OnGpu(VectorOf({1, 1 << 30, -5}, kInt32)),
-                             .num_physical_experts = 2},
-                  options_));
-  EXPECT_THAT(Read(out.ids), Are({-1, -1, 1}));
-  EXPECT_THAT(Read(out.load), Are({0, 1}));
+  for (const ReplicaChoice choice : {ReplicaChoice::kHash, ReplicaChoice::kLeastLoaded}) {
+    const MapExperts::Outputs out = OrDie(router_.Run(
+        MapExperts{
+            .topk_ids = OnGpu(RowOf({0, 1, 2, 3}, kInt32)),
+            .logical_to_physical_map = OnGpu(MatrixOf(2, {1 << 30, 0, 0, 0, 1, 0, -7, 2}, kInt32)),
+            .logical_replica_count = OnGpu(VectorOf({1, 1 << 30, -5, 2}, kInt32)),
+            .num_physical_experts = 2,
+            .replica_choice = choice,
+            .ep_size = 2},
+        options_));
+    EXPECT_THAT(Read(out.ids), Are({-1, -1, 1, -1}));
+    EXPECT_THAT(Read(out.load), Are({0, 1}));
+  }
 }
 
 }  // namespace

@@ -1,8 +1,10 @@
 // Seeded random calls, and both sides of every size at which another kernel is chosen.
+#include <numeric>
+
 #include "kernels/group/tuning.h"
 #include "kernels/route/tuning.h"
 #include "kernels/select/tuning.h"
-#include "kernels/spread/spread_cuda.h"
+#include "kernels/spread/tuning.h"
 #include "tests/conformance/generator.h"
 #include "tests/conformance/ways.h"
 
@@ -41,6 +43,23 @@ TEST_P(Conformance, LeastLoadedAroundEachTiling) {
       op.topk_ids = generate.Ids(rows, 4, op.logical_to_physical_map.rows());
       Run(op);
     }
+  }
+}
+
+TEST_P(Conformance, LeastLoadedWithEveryExpertReplicated) {
+  Generator generate(8);
+  // Replicas for more than a warp's lanes, many on one rank, and the largest tables.
+  for (const auto [experts, replicas, ranks] :
+       {std::array{3, 100, 70}, {40, 9, 2}, {2048, 2, 1024}}) {
+    Values slots(int64_t{experts} * replicas);
+    std::iota(slots.begin(), slots.end(), 0);
+    std::ranges::shuffle(slots, generate.random());
+    Run(MapExperts{.topk_ids = generate.Ids(700, 3, experts),
+                   .logical_to_physical_map = MatrixOf(replicas, slots, DType::kInt32),
+                   .logical_replica_count = VectorOf(Values(experts, replicas), DType::kInt32),
+                   .num_physical_experts = std::ssize(slots),
+                   .replica_choice = ReplicaChoice::kLeastLoaded,
+                   .ep_size = ranks});
   }
 }
 
