@@ -45,7 +45,9 @@ def test_it_follows_the_experts_from_one_placement_to_the_next(served, device, w
         def step(**placed):
             if way == "lane":
                 lane.route(plan, logits)
-                lane.route(plan, logits, **idle).ids.tolist()  # By now the first has been counted.
+                lane.route(plan, logits, **idle)  # At its end the first has been counted.
+                if device == "cuda":
+                    torch.cuda.synchronize()
             elif way == "call" and placed:
                 router.route(CONFIG, logits, layer=0, **SIZES, **placed)
             else:

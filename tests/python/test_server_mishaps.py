@@ -102,16 +102,19 @@ def test_calls_past_the_memory_limit_are_refused(serve, limit, use):
 
 
 def test_calls_for_which_there_is_no_thread_are_refused(serve):
-    server = serve(limits=[f"--as={512 << 20}"])
+    server = serve(limits=[f"--as={512 << 20}", f"--stack={8 << 20}"])
     routers = [moeroute.connect(server.tcp) for _ in range(64)]
-    logits = np.zeros((2000, 64), np.float32)
+    # A short request and much work, so that calls pile up on a machine of any speed.
+    slow = {"load": np.arange(1024, dtype=np.float32).reshape(4, 256), "ep_size": 32}
+    slow |= {"num_physical_experts": 288, "current": np.tile(np.arange(288) % 256, (4, 1))}
+    moves = moeroute.local().rebalance(**slow).moves
     refusals = []
 
     def call_until_one_is_refused(router):
         deadline = time.monotonic() + 20
         while not refusals and time.monotonic() < deadline:
             try:
-                assert (router.topk_softmax(logits, topk=2).ids == [0, 1]).all()
+                assert (router.rebalance(**slow).moves == moves).all()
             except ValueError as error:
                 refusals.append(str(error))
 
