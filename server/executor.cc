@@ -28,7 +28,9 @@ absl::StatusOr<Executor> OpenExecutor(std::string_view name) {
     RETURN_IF_ERROR(kernels::Backend::For(gpu).status());
     RETURN_IF_ERROR(kernels::OnDevice(
         gpu, [] { return kernels::CudaStatus(lane::LoadStepKernels(), "loading the kernels"); }));
-    ASSIGN_OR_RETURN(std::shared_ptr<CUstream_st> stream, kernels::NewStream(gpu));
+    // An embedded server's route would otherwise wait for the end of its host's expert GEMM.
+    ASSIGN_OR_RETURN(std::shared_ptr<CUstream_st> stream,
+                     kernels::NewStream(gpu, kernels::Priority::kUrgent));
     ASSIGN_OR_RETURN(const kernels::GpuInfo info, kernels::InfoOf(gpu));
     return Executor{{gpu, info, std::move(stream)}, gpu.ToString(), std::move(uuid)};
   }

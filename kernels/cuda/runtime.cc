@@ -105,11 +105,12 @@ DeviceScope::~DeviceScope() {
   if (previous_context_ != nullptr) MOEROUTE_DRIVER(cuCtxSetCurrent)(previous_context_);
 }
 
-absl::StatusOr<std::shared_ptr<CUstream_st>> NewStream(Device device) {
+absl::StatusOr<std::shared_ptr<CUstream_st>> NewStream(Device device, Priority priority) {
   if (!device.is_cuda()) return nullptr;
+  const int number = priority == Priority::kUrgent ? -100 : 0;  // CUDA clamps it.
   Stream stream = nullptr;
   RETURN_IF_ERROR(OnDevice(device, [&] {
-    return CudaStatus(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking),
+    return CudaStatus(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, number),
                       "creating a stream");
   }));
   return std::shared_ptr<CUstream_st>(stream, [device](Stream done) {

@@ -57,8 +57,12 @@ auto OnDevice(Device device, Body body) -> decltype(body()) {
   return body();
 }
 
+// An urgent stream's blocks start ahead of those that its process's other streams have queued.
+enum class Priority : uint8_t { kUsual, kUrgent };
+
 // A stream that does not synchronise with the default one. Null for the CPU.
-absl::StatusOr<std::shared_ptr<CUstream_st>> NewStream(Device device);
+absl::StatusOr<std::shared_ptr<CUstream_st>> NewStream(Device device,
+                                                       Priority priority = Priority::kUsual);
 // Fails if `stream` is being captured into a graph; `what` is the thing that cannot be.
 absl::Status RefuseCapture(Device device, Stream stream, std::string_view what);
 // Waits for `stream`. Does nothing for the CPU.

@@ -1,7 +1,9 @@
 #include "kernels/engine/tensor_memory.h"
 #include "memory/cuda_vmm.h"
+#include "server/executor.h"
 #include "server/server.h"
 #include "tests/service/raw_client.h"
+#include "tests/support/graph.h"
 
 namespace moeroute::test {
 namespace {
@@ -44,6 +46,16 @@ TEST(Devices, AnEmbeddedServerTakesDirectCallsAndRpcs) {
   const TopkSoftmax op = {.gating_output = RowOf({0, 1}), .topk = 1};
   EXPECT_EQ(ValuesOf(OrDie(server->Run(op)).ids), Values{1});
   EXPECT_EQ(ValuesOf(OrDie(OrDie(Router::Connect(server->addresses()[0])).Run(op)).ids), Values{1});
+}
+
+TEST(Devices, AServersStreamHasTheHighestPriority) {
+  SKIP_WITHOUT_GPUS(1);
+  const auto executors = OrDie(server::Executors::Open({"cuda:0"}, false));
+  int highest = 0;
+  int priority = 0;
+  CheckCuda(cudaDeviceGetStreamPriorityRange(nullptr, &highest));
+  CheckCuda(cudaStreamGetPriority(executors.all()[0].stream.get(), &priority));
+  EXPECT_EQ(priority, highest);
 }
 
 // Runs on each of this process's GPUs through a server that knows them by other numbers.
