@@ -150,8 +150,12 @@ MOEROUTE_SHARED void Perform(const MergeCall& call, Team& team) {
     turn = lane.state->turn;
     name = lane.state->name;
     Timer timer(lane.source_timeout_ns != 0 ? lane.source_timeout_ns : lane.timeout_ns);
-    // The server finds the entries no sooner than this does, so a later look would be no use.
-    if (lane.routes_in_line && team.leads()) answer = lane.Await(turn, false, timer, team);
+    // The server finds the entries no sooner than this does, so a later look would be no use, and
+    // its route would only slow the experts down.
+    if (lane.routes_in_line && team.leads()) {
+      answer = lane.Await(turn, false, timer, team);
+      if (turn.posted && answer.sequence != turn.sequence) lane.Abandon(turn);
+    }
     AwaitSources(call, name, turn.open, timer, team);
     if (!team.leads()) return;
     if (!lane.routes_in_line) {

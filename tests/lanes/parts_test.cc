@@ -1,6 +1,7 @@
 // The parts of lane/ that no public call reaches on every machine.
 #include "lane/client/membership.h"
 #include "lane/protocol/inputs.h"
+#include "lane/protocol/merged_calls.h"
 #include "lane/protocol/version.h"
 #include "lane/server/outbox.h"
 #include "memory/host.h"
@@ -48,6 +49,27 @@ TEST(LaneVersion, ChangesWithTheFieldsAndIsCheckedWhenASourceJoins) {
   EXPECT_THAT(lane::Membership::TermsIn(ring.descriptor),
               IsInvalid(absl::StrFormat("the ring must have version %x, got %x",
                                         lane::LayoutVersion(), other)));
+}
+
+TEST(LaneChannel, AStepThatIsRoutedInLineReleasesTheServer) {
+  lane::OwnerState state;
+  lane::Mailbox mailbox;
+  lane::DataHeader header;
+  const lane::Channel channel = {
+      .state = &state, .mailbox = &mailbox, .header = &header, .routes_in_line = true};
+  lane::HostTeam team;
+  const auto abandoned_in_a_step = [&](bool answered) {
+    Perform(lane::ExpectCall{.lane = channel, .has_plan = true}, team);
+    const lane::Answer answer = {static_cast<uint16_t>(mailbox.request.Load().sequence)};
+    if (answered) header.answer.Put(answer);
+    int32_t row_numbers = 0;
+    Perform(lane::MergeCall{.lane = channel, .gathering = {.row_numbers = &row_numbers}}, team);
+    header.answer.Put(answer);
+    return mailbox.abandoned.Load() == answer.sequence + 1U;
+  };
+  EXPECT_TRUE(abandoned_in_a_step(false));
+  EXPECT_FALSE(abandoned_in_a_step(true));
+  EXPECT_EQ(mailbox.abandoned.Load(), 0);
 }
 
 TEST(Outbox, SendsAgainWhatAFailedLaunchHeld) {
