@@ -17,8 +17,10 @@ int main(int argc, char** argv) {
     moeroute::test::BeUnrulyWorker(argv[2], std::stoi(argv[3]), std::stoull(argv[4]));
   if (argc > 1 && argv[1] == moeroute::test::kFaultyServerFlag)
     return moeroute::test::BeFaultyServer(argc - 1, argv + 1);
-  testing::InitGoogleMock(&argc, argv);
   // Death tests start the program again: its threads and CUDA's state would not survive a fork.
+  // They take this for its path, and do not search PATH.
+  argv[0] = const_cast<char*>("/proc/self/exe");
+  testing::InitGoogleMock(&argc, argv);
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   return RUN_ALL_TESTS();
 }

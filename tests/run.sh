@@ -9,7 +9,7 @@ trap 'rm -r "$results"' EXIT
 
 status=0
 bazel-bin/examples/client || status=1
-bazel-bin/tests/moeroute-tests --gtest_output="xml:$results/cpp.xml" >"$results/log" 2>&1 || status=1
+PATH="$PWD/bazel-bin/tests:$PATH" moeroute-tests --gtest_output="xml:$results/cpp.xml" >"$results/log" 2>&1 || status=1
 bazel-bin/tests/races --gtest_output="xml:$results/races.xml" >>"$results/log" 2>&1 || { status=1; rm -f "$results/races.xml"; }
 # Shows what failed tests printed, and one line for each reason to skip.
 awk '/^\[ RUN/ { held = "" } { held = held $0 "\n" } /^\[  FAILED  \].* ms\)$/ { printf "%s", held }
