@@ -19,7 +19,7 @@ struct LaunchShape {
 };
 
 // The kernel may start while the one before it still runs. It must call AwaitEarlierKernels()
-// before it touches global memory.
+// before it touches global memory that an unfinished kernel may use.
 template <class... Parameters>
 cudaError_t Launch(void (*kernel)(Parameters...), const LaunchShape& shape, const Queue& queue,
                    const std::type_identity_t<Parameters>&... arguments) {
