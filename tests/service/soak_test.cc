@@ -62,7 +62,8 @@ TEST(Soak, NoAnswerIsWrongOrLostAndEverythingIsFreed) {
     return static_cast<double>((total - free) >> 20);
   };
 
-  // A first round makes the threads, pools and tables that a server keeps.
+  // Once it has answered, the listener's thread has opened its spare descriptor.
+  const RawClient bystander(server.unix_address);
   const int idle_descriptors = server.OpenDescriptors();
   const auto settle = [&] {
     EXPECT_TRUE(Eventually([&] {
@@ -70,6 +71,7 @@ TEST(Soak, NoAnswerIsWrongOrLostAndEverythingIsFreed) {
     })) << server.OpenDescriptors()
         << " descriptors, from " << idle_descriptors;
   };
+  // A first round makes the threads, pools and tables that a server keeps.
   Soak(server, device, 2000);
   settle();
   const double memory = server.ResidentMebibytes();
@@ -115,7 +117,7 @@ TEST(Soak, AServerThatIsShortOfDescriptorsAndMemoryOnlyRefuses) {
     }
   };
   {
-    // A third long message at once can fill gRPC's quota, which overload_test.cc covers.
+    // More senders soon fill gRPC's quota, as in overload_test.cc. In a long run two may as well.
     const std::array hogs = {std::jthread(take_every_session), std::jthread(send_large_calls),
                              std::jthread(send_large_calls)};
     Soak(server, Device::Cpu(), Calls(), 48);  // With the others, fewer than its 64 threads.
