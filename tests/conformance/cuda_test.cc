@@ -142,6 +142,17 @@ TEST_F(Cuda, WhatCannotBeCapturedIsRefusedAndTheCaptureGoesOn) {
 }
 
 TEST_F(Cuda, BadTablesOnTheGpuGiveNoExpert) {
+  const MapExperts::Outputs out = OrDie(
+      router_.Run(MapExperts{.topk_ids = OnGpu(RowOf({0, 1, 2}, kInt32)),
+                             .logical_to_physical_map = OnGpu(MatrixOf(1, {1 << 30, 0, 1}, kInt32)),
+                             .logical_replica_count = OnGpu(VectorOf({1, 1 << 30, -5}, kInt32)),
+                             .num_physical_experts = 2},
+                  options_));
+  EXPECT_THAT(Read(out.ids), Are({-1, -1, 1}));
+  EXPECT_THAT(Read(out.load), Are({0, 1}));
+}
+
+TEST_F(Cuda, BadReplicasOnTheGpuGiveNoExpertByEitherChoice) {
   for (const ReplicaChoice choice : {ReplicaChoice::kHash, ReplicaChoice::kLeastLoaded}) {
     const MapExperts::Outputs out = OrDie(router_.Run(
         MapExperts{
