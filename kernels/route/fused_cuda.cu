@@ -5,20 +5,11 @@
 namespace moeroute::kernels {
 namespace {
 
-// A lane's step has a switch and row numbers. They would add 0.1 us to a local call's specialised
-// kernel, and an unspecialised one would add 1.3 us to the step.
 template <class T, bool kForLane>
 __global__ void __launch_bounds__(kMaxGroupWarps* kWarpSize)
     FusedKernel(FusedLayout layout, SelectArgs select, const __grid_constant__ GroupStages groups) {
   constexpr bool kPlain = T::kTuning.specialised();
-  // One by one, since nvcc takes a copy of the whole parameter for the parameter itself.
-  const int32_t* const only_if = select.only_if;
-  const volatile int32_t* const row_numbers = select.row_numbers;
-  T::Assume(select, layout.row);
-  if constexpr (kForLane) {
-    select.only_if = only_if;
-    select.row_numbers = row_numbers;
-  }
+  T::template Assume<kForLane>(select, layout.row);
   const AllGather gather(SharedMemory());
   const int routes = layout.tiling.tile_routes;
   const BlockGrouper grouper(layout.tiling, SharedMemory(kAllGatherBytes), 0, routes);
@@ -57,17 +48,15 @@ cudaError_t LoadFusedKernels(const GpuInfo& gpu) {
 std::optional<cudaError_t> TryLaunchFused(const SelectArgs& select, const GroupStages& groups,
                                           const Queue& queue) {
   const int blocks = queue.gpu.has_clusters && select.rows > kRowsForOneBlock ? kClusterBlocks : 1;
-  SelectArgs local = select;
-  local.only_if = nullptr;
-  local.row_numbers = nullptr;
   GroupStages local_groups = groups;
   for (GroupArgs& stage : local_groups.stages) stage.only_if = nullptr;
-  const bool lane = select.only_if != nullptr || select.row_numbers != nullptr;
-  const auto layout = FusedLayout::For(local, local_groups, queue.gpu, blocks, 0, kAllGatherBytes);
+  const auto layout =
+      FusedLayout::For(AsIfLocal(select), local_groups, queue.gpu, blocks, 0, kAllGatherBytes);
   if (!layout) return std::nullopt;
   return WithTuning(layout->row.tuning, [&]<class T>(T) {
-    return Launch(FusedKernelFor<T>(lane), {blocks, layout->warps, layout->SharedBytes(), true},
-                  queue, *layout, select, groups);
+    return Launch(FusedKernelFor<T>(IsForLane(select)),
+                  {blocks, layout->warps, layout->SharedBytes(), true}, queue, *layout, select,
+                  groups);
   });
 }
 

@@ -23,13 +23,13 @@ using Selector =
 template <class T>
 constexpr int kMostRowsAWarp = T::kTuning.specialised() && T::kTuning.per_lane <= 8 ? 4 : 1;
 
-template <class T, int kRowsAWarp>
+template <class T, int kRowsAWarp, bool kForLane = false>
 __global__ void __launch_bounds__(kSelectWarpsPerBlock* kWarpSize,
                                   T::kTuning.warps_per_multiprocessor(kRowsAWarp) /
                                       kSelectWarpsPerBlock)
     SelectKernel(RowLayout layout, const SelectLaunch launch, SelectArgs args) {
   constexpr int kLanes = kWarpSize / kRowsAWarp;
-  T::Assume(args, layout);
+  T::template Assume<kForLane>(args, layout);
   if constexpr (kRowsAWarp > 1) __builtin_assume(args.topk <= kMostNarrowPicks);
   const int warp = Warp();
   char* const shared = SharedMemory(warp * launch.warp_bytes);
@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kSelectWarpsPerBlock* kWarpSize,
   T::template Write<kLanes>(args, selector, row, launch.id_copy);
 }
 
-template <class T, int kRowsAWarp>
+template <class T, int kRowsAWarp, bool kForLane = false>
 cudaError_t LaunchAs(const RowLayout& layout, const SelectArgs& args, int32_t* id_copy,
                      const Queue& queue) {
   const int all_warps = CeilDiv(args.rows, kRowsAWarp);
@@ -50,7 +50,7 @@ cudaError_t LaunchAs(const RowLayout& layout, const SelectArgs& args, int32_t* i
   const int resident = queue.gpu.multiprocessors * T::kTuning.warps_per_multiprocessor(kRowsAWarp);
   const SelectLaunch launch = {Selector<T, kRowsAWarp>::SharedBytes(args),
                                2 * all_warps <= resident, id_copy};
-  return Launch(SelectKernel<T, kRowsAWarp>,
+  return Launch(SelectKernel<T, kRowsAWarp, kForLane>,
                 {CeilDiv(all_warps, kSelectWarpsPerBlock), warps, warps * launch.warp_bytes}, queue,
                 layout, launch, args);
 }
@@ -58,16 +58,21 @@ cudaError_t LaunchAs(const RowLayout& layout, const SelectArgs& args, int32_t* i
 }  // namespace
 
 cudaError_t LoadSelectKernels(const GpuInfo& gpu) {
-  const cudaError_t error = LoadEveryTuning(gpu, []<class T>(T) { return SelectKernel<T, 1>; });
+  cudaError_t error = LoadEveryTuning(gpu, []<class T>(T) { return SelectKernel<T, 1>; });
+  if (error != cudaSuccess) return error;
+  error =
+      LoadEveryTuning(gpu, []<class T>(T) { return SelectKernel<T, 1, T::kTuning.specialised()>; });
   if (error != cudaSuccess) return error;
   return LoadEveryTuning(gpu, []<class T>(T) { return SelectKernel<T, kMostRowsAWarp<T>>; });
 }
 
 cudaError_t LaunchSelect(const SelectArgs& args, int32_t* id_copy, const Queue& queue) {
   if (args.rows == 0) return cudaSuccess;
-  const RowLayout layout = ChooseRowLayout(args);
+  const RowLayout layout = ChooseRowLayout(AsIfLocal(args));
   const bool narrow = args.rows >= kLeastNarrowRows && args.topk <= kMostNarrowPicks;
   return WithTuning(layout.tuning, [&]<class T>(T) {
+    if (IsForLane(args))
+      return LaunchAs<T, 1, T::kTuning.specialised()>(layout, args, id_copy, queue);
     return narrow ? LaunchAs<T, kMostRowsAWarp<T>>(layout, args, id_copy, queue)
                   : LaunchAs<T, 1>(layout, args, id_copy, queue);
   });

@@ -8,6 +8,17 @@
 
 namespace moeroute::kernels {
 
+inline bool IsForLane(const SelectArgs& args) {
+  return args.only_if != nullptr || args.row_numbers != nullptr;
+}
+
+// What chooses the tuning of a kernel that has a form for lanes.
+inline SelectArgs AsIfLocal(SelectArgs args) {
+  args.only_if = nullptr;
+  args.row_numbers = nullptr;
+  return args;
+}
+
 // The code for one row of kSelectTunings.
 template <int kIndex>
 struct Tuned {
@@ -15,9 +26,19 @@ struct Tuned {
   using Row = std::conditional_t<kTuning.per_lane == 0, GeneralRow, RegisterRow<kTuning.per_lane>>;
 
   // Overwrites arguments with the values that they have already, so that the compiler knows them.
+  // A lane's step keeps its switch and its row numbers. They would add 0.1 us to a local call's
+  // specialised kernel, and an unspecialised one would add 1.3 us to the step.
+  template <bool kForLane = false>
   static __device__ __forceinline__ void Assume(SelectArgs& args, RowLayout& layout) {
     constexpr SelectTuning kCopy = kTuning;
+    // One by one, since nvcc takes a copy of the whole parameter for the parameter itself.
+    const int32_t* const only_if = args.only_if;
+    const volatile int32_t* const row_numbers = args.row_numbers;
     ForAssumptions(kCopy, args, layout, [](auto& field, auto value) { field = value; });
+    if constexpr (kForLane) {
+      args.only_if = only_if;
+      args.row_numbers = row_numbers;
+    }
     if constexpr (kCopy.specialised()) __builtin_assume(args.topk <= kWarpSize);
   }
 

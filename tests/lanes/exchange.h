@@ -1,6 +1,8 @@
 // Drives both sides of a merged lane that carries hidden states.
 #pragma once
 
+#include <absl/time/clock.h>
+
 #include "kernels/engine/tensor_memory.h"
 #include "tests/lanes/fixture.h"
 #include "tests/lanes/merged.h"
@@ -55,6 +57,14 @@ class Exchange : public Merged {
     reply_ = Tokens(outputs.hidden_states.rows());
     if (routed) return Difference(outputs, batches);
     return outputs.ids.given() ? "ids" : "";
+  }
+
+  // Sends the batches too, and leaves the server time to route them.
+  std::string WaitLate(const std::vector<Route>& batches) {
+    CHECK_OK(lane.Expect(plan_, RowsOf(batches), stream_));
+    for (size_t source = 0; source < batches.size(); ++source) Submit(source, batches[source], {});
+    absl::SleepFor(absl::Milliseconds(5));
+    return Difference(OrDie(lane.Wait(stream_)), batches);
   }
 
   void Reply() {

@@ -1,9 +1,11 @@
 // Merged lanes that carry hidden states to their owner, and its output back.
 #include <absl/time/clock.h>
 
+#include <numeric>
 #include <thread>
 
 #include "kernels/engine/tensor_memory.h"
+#include "kernels/select/tuning.h"
 #include "tests/lanes/exchange.h"
 #include "tests/lanes/fixture.h"
 #include "tests/lanes/merged.h"
@@ -73,11 +75,7 @@ TEST_P(Lanes, CarryTwoMicroBatchesWhoseRoutesTheServerPrepares) {
   Exchange& exchange = exchanges[0];
   const uint64_t served = exchange.lane.stats().served;
   EXPECT_TRUE(Eventually([&] {
-    const std::vector batches = {Inputs(3), Inputs(9)};
-    CHECK_OK(exchange.lane.Expect(*plan_, Merged::RowsOf(batches), stream_.get()));
-    for (const int source : {0, 1}) exchange.Submit(source, batches[source], {});
-    absl::SleepFor(absl::Milliseconds(5));
-    EXPECT_EQ(exchange.Difference(OrDie(exchange.lane.Wait(stream_.get())), batches), "");
+    EXPECT_EQ(exchange.WaitLate({Inputs(3), Inputs(9)}), "");
     return exchange.lane.stats().served >= served + 5;
   }));
 }
@@ -128,6 +126,38 @@ TEST_P(Lanes, AlignAStepToItsOwnBlockSize) {
   EXPECT_THAT(exchange.lane.Expect(std::nullopt, rows, {step, 0}, stream_.get(), 8),
               IsInvalid("block_size must not be given without a plan, got 8"));
   EXPECT_EQ(exchange.Whole({Inputs(40), Inputs(40)}, {step}), "");
+}
+
+// A replica shows its row's number, and a served step that the kernel behind it has done nothing.
+TEST_P(Lanes, RouteWithoutAlignmentInEachSpecialisedKernel) {
+  for (const kernels::SelectTuning& tuning : kernels::kSelectTunings) {
+    if (!tuning.specialised()) continue;
+    SCOPED_TRACE(absl::StrCat("tuning ", &tuning - kernels::kSelectTunings.data()));
+    const int64_t experts = int64_t{32} * tuning.per_lane;
+    const int64_t groups = tuning.ranking == kernels::SelectTuning::kGrouped ? 8 : 1;
+    const bool on_logits = tuning.ranking == kernels::SelectTuning::kOnLogits;
+    Model model = {"", {experts, 8, groups, (groups + 1) / 2, tuning.scoring}, !on_logits};
+    model.config.select_on_logits = on_logits;
+    prototype_ = RouteFor(model, 0, DType::kBfloat16, random_);
+    Values slots(2 * experts);
+    std::iota(slots.begin(), slots.end(), 0);
+    prototype_.logical_to_physical_map = MatrixOf(2, slots, DType::kInt32);
+    prototype_.logical_replica_count = VectorOf(Values(experts, 2), DType::kInt32);
+    prototype_.num_physical_experts = 2 * experts;
+    plan_ = OrDie(router_.MakePlan(prototype_));
+    Exchange exchange = EXCHANGE(Carrying(2, kPatient));
+    const auto fresh_batches = [&] {
+      return std::vector<Route>{{.logits = NormalMatrix(random_, 3, experts, DType::kBfloat16),
+                                 .live_rows = VectorOf({2}, DType::kInt32)},
+                                {.logits = NormalMatrix(random_, 6, experts, DType::kBfloat16)}};
+    };
+    EXPECT_EQ(exchange.Whole(fresh_batches(), {}), "");
+    const uint64_t served = exchange.lane.stats().served;
+    EXPECT_TRUE(Eventually([&] {
+      EXPECT_EQ(exchange.WaitLate(fresh_batches()), "");
+      return exchange.lane.stats().served > served;
+    }));
+  }
 }
 
 TEST_P(Lanes, WaitForASourcePastTheServersTimeOutUntilTheyGiveUp) {
