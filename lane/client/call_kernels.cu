@@ -43,12 +43,24 @@ __global__ void __launch_bounds__(kWarps* kernels::kWarpSize, 2)
   Perform(call, team);
 }
 
+// A multiprocessor divides its memory anew only when it is empty. So a block that waits there would
+// keep out the kernels that need much shared memory, unless it had asked for all. It may start
+// beside the call before it, which must therefore have asked too.
+template <class... Calls>
+cudaError_t LoadCalls() {
+  for (const void* kernel : {reinterpret_cast<const void*>(CallKernel<Calls>)...}) {
+    const cudaError_t error = cudaFuncSetAttribute(
+        kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared);
+    if (error != cudaSuccess) return error;
+  }
+  return cudaSuccess;
+}
+
 }  // namespace
 
 cudaError_t LoadCallKernels() {
-  return kernels::LoadKernels({}, CallKernel<SubmitCall>, CallKernel<WaitCall>,
-                              CallKernel<ExpectCall>, CallKernel<MergeCall>, CallKernel<ReplyCall>,
-                              CallKernel<SendCall>, CallKernel<ReceiveCall>, CallKernel<CountCall>);
+  return LoadCalls<SubmitCall, WaitCall, ExpectCall, MergeCall, ReplyCall, SendCall, ReceiveCall,
+                   CountCall>();
 }
 
 template <class Call>
