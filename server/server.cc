@@ -63,7 +63,7 @@ absl::Status Parts::Listen(const ServerOptions& options) {
   builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, transport::kShortRequestBytes);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, transport::kShortRequestBytes);
-  // The quota of memory is a last resort, against clients that call long requests short.
+  // The quota of memory is a last resort, against clients that avoid the turns. It is not strict.
   builder.SetResourceQuota(
       grpc::ResourceQuota().Resize(intake.room().bytes() * 3 / 2).SetMaxThreads(MostThreads()));
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);

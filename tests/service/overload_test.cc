@@ -46,7 +46,7 @@ class Overload : public testing::Test {
 
   TemporaryFolder folder_;
   const std::string address_ = "unix:" + folder_.path() + "/s";
-  Process server_{{"/usr/bin/prlimit", "--as=1073741824",
+  Process server_{{"/usr/bin/prlimit", "--as=1073741824:",
                    std::filesystem::read_symlink("/proc/self/exe"), std::string(kFaultyServerFlag),
                    "--devices=cpu", "--health=0", "--listen=" + address_}};
   const v1::TopkSoftmaxRequest long_request_ = LongTop1(100'000);
@@ -74,6 +74,7 @@ TEST_F(Overload, LongRequestsCostNoOtherCallItsAnswer) {
 }
 
 TEST_F(Overload, ACallThatIsCutOffWhileItRunsIsNotTakenForRefused) {
+  server_.UncapAddresses();  // gRPC keeps the quota that it began with, but may overshoot it.
   const Router router = OrDie(Router::Connect(address_));
   for (std::jthread& sender : senders_) {
     sender = std::jthread([&](const std::stop_token& stop) {
