@@ -12,8 +12,8 @@ nccl      the two workers with afd-plugin's own connector and vLLM's routing, wh
 
 step      the median time of a decode step's CUDA graph, in the attention worker
 more      this step less the whole model's, for each layer
-routing   the median time on the FFN worker's stream from when it has a layer's tokens to its first
-          kernel that is not moeroute's, under the profiler
+routing   the median time on the FFN worker's stream from when it has a layer's tokens to the routed
+          experts' first kernel, under the profiler
 ahead     the share of the timed steps' routes that the server had ready
 agree     the share of greedy tokens that are the whole model's, among those that follow the same
 """
@@ -34,7 +34,7 @@ import vllm_model
 from vllm_engine import BATCHES, Engine, Json
 from vllm_timeline import Ends, Profile, Stretch
 
-_AFTER_THE_TOKENS = Ends("MergeCall", "^(?!.*moeroute)")
+_AFTER_THE_TOKENS = Ends(opening="MergeCall")
 _HALVES = {"enable_dbo": True, "dbo_decode_token_threshold": 2}
 _own: Json = {}  # In a worker's process: its engine, and its profile.
 
@@ -131,7 +131,7 @@ def measure(options: argparse.Namespace, mode: str) -> Json:
             result["step_us"].append(timed.result())
             if before:
                 ready, routes = ffn(_call, _routes).result()
-                result["ahead"].append((ready - before[0]) / (routes - before[1]))
+                result["ahead"].append((ready - before[0]) / max(routes - before[1], 1))
         for batch in _batches(mode) if ours else ():
             ffn(_begin_profile).result()
             attention(_call, Engine.decode, batch, vllm_model.FEW_STEPS).result()

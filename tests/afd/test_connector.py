@@ -93,13 +93,15 @@ def test_a_split_model_has_the_logits_of_a_whole_one(deployment, attentions, opt
 
     report = ffn.ask("moeroute_report")
     assert list(report) == ["model.layers.1.mlp.experts", "model.layers.2.mlp.experts"]
+    has_gate = "gate_on_attention" not in options
     for layer in report.values():
-        assert layer["taken"] == ["gate"] * ("gate_on_attention" not in options) + [
-            "topk",
-            "alignment",
-        ]
+        assert layer["taken"] == ["gate"] * has_gate + ["topk", "alignment"]
         assert "why_local" not in layer
-        assert layer["lanes"]["served"] + layer["lanes"]["in_line"] >= 2 * 2 * TOKENS
+        by_lanes = layer["lanes"]["served"] + layer["lanes"]["in_line"]
+        if HAS_GPU and has_gate and "enable_dbo" not in options:
+            assert by_lanes == 0
+        else:
+            assert by_lanes >= 2 * 2 * TOKENS
 
 
 def test_in_16_bits_it_has_those_of_a_whole_model_with_the_same_gate(deployment):
@@ -175,8 +177,16 @@ def run(deployment, *arguments, **settings):
     )
 
 
-@pytest.mark.parametrize("embedded", [True, False], ids=["embedded", "the_nodes_own"])
-def test_the_server_counts_the_load(deployment, embedded, tmp_path):
+@pytest.mark.parametrize(
+    ("embedded", "options"),
+    [
+        pytest.param(True, {}, id="embedded"),
+        pytest.param(False, {}, id="the_nodes_own"),
+        pytest.param(True, GRAPHS, id="graphs", marks=on_a_gpu),
+        pytest.param(True, MICRO_BATCHES, id="micro_batches", marks=on_a_gpu),
+    ],
+)
+def test_the_server_counts_the_load(deployment, embedded, options, tmp_path):
     metrics = f"127.0.0.1:{free_port()}"
     address = f"unix:{deployment.settings['XDG_RUNTIME_DIR']}/own.sock"
     with contextlib.ExitStack() as stack:
@@ -185,7 +195,7 @@ def test_the_server_counts_the_load(deployment, embedded, tmp_path):
         else:
             deployment.settings["MOEROUTE_AFD_SERVER"] = address
             stack.enter_context(moeroute.serve(address, metrics=metrics, expert_metrics=True))
-        (ffn,), (attention,) = deployment.start()
+        (ffn,), (attention,) = deployment.start(**options)
         await_ready(ffn, attention)
 
         def load():

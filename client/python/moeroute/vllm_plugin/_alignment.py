@@ -54,13 +54,13 @@ class Routed:
         alignment: tuple[Tensor, ...],
     ) -> None:
         """`shape` is the logits'. `ids` is no inference tensor, which would not count changes."""
-        self.shape, self._ids, self._version = shape, ids, ids._version
+        self.shape, self.ids, self._version = shape, ids, ids._version
         self._blocks, self._alignment = blocks, alignment
         self.wanted: Blocks | None = None  # What the top-k's call could have made for the experts.
 
     def alignment(self, ids: Tensor, blocks: Blocks) -> tuple[Tensor, ...] | None:
         """None unless it was made for just these."""
-        unchanged = ids is self._ids and ids._version == self._version
+        unchanged = ids is self.ids and ids._version == self._version
         if not unchanged or blocks.num_experts != self.shape[1]:
             return None
         self.wanted = blocks

@@ -52,6 +52,7 @@ class Service:
         self.own_gate = runner.gate  # afd-plugin may take it from the runner.
         self.exchange: tuple[list[Lane], str] = [], ""  # Its lanes, and why they do not route it.
         self.prepared: Prepared | None = None  # For its next step.
+        self.on_routed: Callable[[Tensor], None] | None = None  # Given each step's ids.
         self.counts: Tensor | None = None
         self.logged_at = time.monotonic()
         if getattr(config.kernel_config, "monokernel", False) and not _SERVICES:
@@ -167,6 +168,8 @@ class Service:
             self.note("topk", self._topk_obstacle(runner) or "its runner did not call its router")
         if step.routed:
             self.forecast.learn(step.routed)
+            if self.on_routed:
+                self.on_routed(step.routed.ids)
         if self.mode == "local" and "alignment" not in self.reasons:
             method = runner.routed_experts.quant_method
             experts = method.moe_kernel.fused_experts if method.moe_kernel else method

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import Plan, Router, Routes
+from ... import Lane, Plan, Router, Routes
 from .._alignment import Blocks, Prepared
 from .._runner import Service
 
@@ -21,6 +21,7 @@ class Experts:
         alone = runner.moe_config.dp_size == 1
         self._expert_map = runner.routed_experts.expert_map if alone else None
         self.plan: Plan | None = None
+        self._uncounted: list[Tensor] = []
         self.why_local = service.why_not_ahead(runner, dtype)
         if self.why_local:
             return
@@ -48,6 +49,14 @@ class Experts:
             with contextlib.suppress(TimeoutError):  # The lane routes in line meanwhile.
                 self.plan.update(bias=self.service.layer.bias(), **self._gate())
 
+    def plan_for(self, in_line: bool) -> Plan | None:
+        """None for a step that the layer is to route itself.
+
+        If the lane would only route it `in_line`, the layer does better: it starts its shared
+        experts first. But only a plan brings an attention worker's logits.
+        """
+        return None if in_line and self._has_gate else self.plan
+
     def blocks(self, tokens: int) -> Blocks | None:
         """What its experts will ask for, if that is known and the plan can give it."""
         blocks = self.service.forecast.blocks((tokens, self._experts))
@@ -60,17 +69,25 @@ class Experts:
         """For `Lane.expect`. A plan with an expert map must align."""
         if blocks:
             return blocks.size
-        return 0 if self.plan and self._expert_map is None else None
+        return 0 if self._expert_map is None else None
 
     def take(self, routes: Routes, blocks: Blocks | None) -> Tensor | None:
         """Hands the layer its routes. Gives the logits for a runner that has no gate."""
         hidden_states: Tensor = routes.hidden_states
-        if self.plan:
+        if routes.ids is not None:
             alignment = (routes.sorted_token_ids, routes.experts_ids, routes.num_tokens_post_pad)
             self.service.prepared = Prepared(routes.weights, routes.ids, blocks, alignment)
+        elif self.plan:
+            self.service.on_routed = self._uncounted.append
         if self._has_gate:
             return None
         if self.plan:
             return hidden_states.new_empty(len(hidden_states), self._experts)  # Nothing reads them.
         logits: Tensor = self.service.own_gate(hidden_states)[0]
         return logits
+
+    def count(self, lane: Lane) -> None:
+        """Adds the routes that the layer has made itself to the server's load."""
+        self.service.on_routed = None
+        if self.plan and self._uncounted:
+            lane.count(self.plan, self._uncounted.pop())

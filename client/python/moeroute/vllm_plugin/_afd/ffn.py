@@ -137,9 +137,13 @@ class Ffn:
     def _expect(self, batch: _MicroBatch) -> None:
         layer = self._layers[batch.place]
         experts = self._experts.get(layer)
-        plan = experts.plan if experts else None
-        batch.blocks = experts.blocks(sum(batch.rows)) if experts and plan else None
-        block_size = experts.block_size(batch.blocks) if experts else None
+        # A lane on a GPU waits for no routes, so the server needs another micro-batch's time.
+        in_line = self._device.type == "cuda" and len(self._batches) == 1
+        plan = experts.plan_for(in_line) if experts else None
+        batch.blocks = block_size = None
+        if experts and plan:
+            batch.blocks = experts.blocks(sum(batch.rows))
+            block_size = experts.block_size(batch.blocks)
         batch.lane.expect(plan, batch.rows, step=self._step, layer=layer, block_size=block_size)
 
     def receive(self, micro_batch: int) -> tuple[Tensor, Tensor | None, list[int]]:
@@ -158,6 +162,8 @@ class Ffn:
     def reply(self, micro_batch: int, output: Tensor) -> None:
         batch = self._batches[micro_batch]
         batch.lane.reply(output.detach())
+        if experts := self._experts.get(self._layers[batch.place]):
+            experts.count(batch.lane)  # Only now, when no source waits for it.
         batch.place += 1
         if batch.place < len(self._layers):
             self._expect(batch)  # So that the server routes it while the other micro-batch runs.
