@@ -46,9 +46,9 @@ class Overload : public testing::Test {
 
   TemporaryFolder folder_;
   const std::string address_ = "unix:" + folder_.path() + "/s";
-  Process server_{{"/usr/bin/prlimit", "--as=1073741824:",
-                   std::filesystem::read_symlink("/proc/self/exe"), std::string(kFaultyServerFlag),
-                   "--devices=cpu", "--health=0", "--listen=" + address_}};
+  Process server_{
+      {"/usr/bin/prlimit", "--as=1073741824:", std::filesystem::read_symlink("/proc/self/exe"),
+       std::string(kFaultyServerFlag), "--devices=cpu", "--health=0", "--listen=" + address_}};
   const v1::TopkSoftmaxRequest long_request_ = LongTop1(100'000);
   std::optional<RawClient> holder_;
   std::future<absl::Status> held_;
