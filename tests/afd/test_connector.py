@@ -93,6 +93,7 @@ def test_a_split_model_has_the_logits_of_a_whole_one(deployment, attentions, opt
 
     report = ffn.ask("moeroute_report")
     assert list(report) == ["model.layers.1.mlp.experts", "model.layers.2.mlp.experts"]
+    assert ffn.ask("fused_sums") == len(report)
     has_gate = "gate_on_attention" not in options
     for layer in report.values():
         assert layer["taken"] == ["gate"] * has_gate + ["topk", "alignment"]

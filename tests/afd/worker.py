@@ -63,6 +63,12 @@ def reload(executor):
         executor.collective_rpc("reload_weights")
 
 
+def fused_sums(executor):
+    """How many layers have one."""
+    layers = executor.vllm_config.compilation_config.static_forward_context.values()
+    return sum("_maybe_apply_routed_scale_to_output" in vars(each) for each in layers)
+
+
 def serve(engine, while_idle):
     answer("ready")
     while True:
@@ -71,7 +77,7 @@ def serve(engine, while_idle):
         if not (line := sys.stdin.readline()):
             return
         name, *arguments = json.loads(line)
-        own = {"generate": generate, "die_in_a_step": die_in_a_step, "reload": reload}.get(name)
+        own = {f.__name__: f for f in (generate, die_in_a_step, reload, fused_sums)}.get(name)
         answer(own(engine, *arguments) if own else engine.collective_rpc(name)[0])
 
 

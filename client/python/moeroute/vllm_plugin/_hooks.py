@@ -8,13 +8,15 @@ It has none for the alignment. So no class is exchanged here, and these are wrap
     a router's _compute_routing capture, expert placement and the ids' dtype stay around it
     moe_align_block_size        as the Triton experts call it, and only within such a step
     _prepare_expert_assignment  likewise, to spare a launch where it skips the alignment
+
+In an FFN worker, which nothing compiles, so is a runner's _maybe_apply_routed_scale_to_output.
 """
 
 import functools
 import inspect
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -140,6 +142,26 @@ def _assigning(stock: Callable[..., Any]) -> Callable[..., Any]:
         return assignment
 
     return assign
+
+
+def _scaling(runner: Any, shared: Tensor | None, routed: Tensor) -> Any:
+    """With no shared output left, the runner launches no sum of its own."""
+    transform = runner.routed_output_transform  # It comes before the sum.
+    # In float16 vLLM scales the shared output down instead.
+    if shared is None or routed.dtype == torch.float16 or transform is not None:
+        return type(runner)._maybe_apply_routed_scale_to_output(runner, shared, routed)
+    return None, torch.add(shared, routed, alpha=runner.routed_scaling_factor)
+
+
+def fuse_sums(runners: Iterable[Any]) -> None:
+    """Each is to scale its routed experts' output and add its shared experts' in one launch."""
+    name = "_maybe_apply_routed_scale_to_output"
+    if reason := misfit(MoERunner, name, "self, shared_output, fused_output"):
+        _LOG.warning("moeroute leaves a launch, as it does not fit this vLLM: %s", reason)
+        return
+    for runner in runners:
+        if type(runner) is MoERunner:  # A subclass may need the two outputs apart.
+            setattr(runner, name, functools.partial(_scaling, runner))
 
 
 def misfit(owner: Any, name: str, parameters: str) -> str:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ... import Lane, Server, _native, connect, serve
-from .. import _runner, _settings
+from .. import _hooks, _runner, _settings
 from .._alignment import Blocks
 from .experts import Experts
 from .meeting import HOST, Json, Worker
@@ -71,6 +71,7 @@ class Ffn:
             service.layer.number: Experts(service, runners[service.name], router, model.dtype)
             for service in _runner.services()
         }
+        _hooks.fuse_sums(runners[service.name] for service in _runner.services())
         self._layers = [
             layer
             for layer in range(model.hf_config.num_hidden_layers)
