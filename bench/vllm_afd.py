@@ -7,7 +7,8 @@ It needs vLLM and afd-plugin, and downloads nothing: the weights are random.
 
 whole     one process, with MOEROUTE_VLLM=local
 moeroute  an attention worker and an FFN worker, with MOEROUTE_AFD=1
-halves    the same, with two micro-batches, each of the batch's size
+halves    the same, with two micro-batches, each of the batch's size. The FFN worker has MPS's lower
+          priority, unless CUDA_MPS_CLIENT_PRIORITY is set.
 nccl      the two workers with afd-plugin's own connector and vLLM's routing, which needs two GPUs
 
 step      the median time of a decode step's CUDA graph, in the attention worker
@@ -72,6 +73,8 @@ def _start(options: argparse.Namespace, mode: str, role: str | None) -> None:
     os.environ.update(
         MOEROUTE_AFD=str(int(mode in ("moeroute", "halves"))), VLLM_USE_V2_MODEL_RUNNER="0"
     )
+    if (mode, role) == ("halves", "ffn"):
+        os.environ.setdefault("CUDA_MPS_CLIENT_PRIORITY", "1")
     more: Json = dict(_HALVES) if mode == "halves" else {}
     if role:
         ranks = {"num_attention_ranks": 1, "num_ffn_ranks": 1}
