@@ -1,4 +1,5 @@
-load("@rules_cc//cc:defs.bzl", "cc_binary")
+load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library")
+load("//bazel:rules.bzl", "cc_headers")
 
 exports_files(["pyproject.toml"])
 
@@ -44,17 +45,48 @@ package_group(
     ],
 )
 
-# The client and the embeddable server, for programs built without Bazel.
+IN_THE_LIBRARY = [
+    "//client",
+    "//kernels/compare",
+    "//server",
+]
+
+# The client and the embeddable server. The wheel and the bundle have the kernels only here.
 cc_binary(
     name = "libmoeroute.so",
     linkopts = [
-        "-Wl,--no-undefined",
         "-Wl,-soname,libmoeroute.so",
+        "-Wl,-Bsymbolic-functions",
+        "-Wl,--exclude-libs,libcudart_static.a",  # Its host may have another.
     ],
     linkshared = True,
+    visibility = ["//client/python:__pkg__"],
+    deps = IN_THE_LIBRARY,
+)
+
+cc_headers(
+    name = "headers",
+    deps = IN_THE_LIBRARY,
+)
+
+# What the project's own programs link to.
+cc_library(
+    name = "moeroute",
+    srcs = [":libmoeroute.so"],
+    linkopts = ["-Wl,-rpath,$$ORIGIN/lib"],  # Where the Python package has it.
+    visibility = [
+        "//bench:__pkg__",
+        "//client/python:__pkg__",
+        "//server:__pkg__",
+        "//tests:__pkg__",
+    ],
     deps = [
-        "//client",
-        "//server",
+        ":headers",
+        "@conda//:cudart",
+        "@conda//:grpc++_reflection",
+        "@conda//:hwy",
+        "@conda//:prometheus",
+        "@conda//:spdlog",
     ],
 )
 

@@ -8,9 +8,7 @@ cc_binary(
     ]),
     visibility = ["//:__pkg__"],
     deps = [
-        "//server",
         "//tests:support",
-        "//transport",
         "@conda//:hwy",
     ],
 )

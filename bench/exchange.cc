@@ -1,6 +1,8 @@
 // An exchange with no experts: hidden states go out, are routed, and come back.
 #include "bench/exchange.h"
 
+#include <absl/cleanup/cleanup.h>
+
 #include <absl/strings/str_cat.h>
 #include <absl/time/clock.h>
 
@@ -82,6 +84,7 @@ void RunFfnWorker(const std::string& address, Shape shape,
                                       .timeout = absl::Seconds(10),
                                       .sources = 1,
                                       .hidden_size = kHiddenSize}));
+  const absl::Cleanup close = [&] { lane.Close(); };
   const auto stream = OrDie(kernels::NewStream(Ours()));
   Route::Outputs outputs;
   const Pass pass(stream.get(), [&](const StepName& name) {
@@ -119,7 +122,8 @@ std::vector<double> RunSource(const std::string& address, Shape shape, const std
   });
   ready();
   std::vector<double> samples = pass.Time(shape.passes());
-  CHECK_EQ(source.stats().unanswered, 0U);
+  CHECK_OK(source.Check(stream.get()));
+  source.Close();
   const Tensor received = OrDie(kernels::Clone(output, Device::Cpu(), stream.get()));
   CHECK_EQ(std::memcmp(received.data, sent.data, sent.span_bytes()), 0);
   return samples;

@@ -25,7 +25,7 @@ constexpr int kSamplesABatch = 50;
 constexpr absl::Duration kLongestTiming = absl::Seconds(2);
 constexpr Device kGpu = Device::Cuda(0);
 
-struct Placement {
+struct Setup {
   std::string title;
   Device client;
   std::string devices;  // The server's.
@@ -43,17 +43,16 @@ class Client {
  public:
   enum class Way : uint8_t { kLocal, kStaged, kInPlace };
 
-  Client(const Placement& placement, const std::string& address)
-      : device_(placement.client),
+  Client(const Setup& setup, const std::string& address)
+      : device_(setup.client),
         stream_(OrDie(kernels::NewStream(device_))),
         router_(OrDie(Router::Connect(address))),
         local_(OrDie(Router::Local().MakePlan(Prototype()))),
         plan_(OrDie(router_.MakePlan(Prototype()))),
-        lane_(
-            OrDie(Lane::Open(router_, {plan_},
-                             {.max_tokens = 128, .device = device_, .pinned = placement.pinned}))) {
-  }
+        lane_(OrDie(Lane::Open(router_, {plan_},
+                               {.max_tokens = 128, .device = device_, .pinned = setup.pinned}))) {}
   Client(const Client&) = delete;
+  ~Client() { lane_.Close(); }
 
   void Prepare(int64_t tokens, Way way) {
     Stream stream = stream_.get();
@@ -129,17 +128,17 @@ class Client {
   std::optional<test::Graph> graph_;
 };
 
-void TimeOneLane(Report& report, const Placement& placement, const std::string& address) {
-  Client client(placement, address);
-  Client other(placement, address);
+void TimeOneLane(Report& report, const Setup& setup, const std::string& address) {
+  Client client(setup, address);
+  Client other(setup, address);
   other.Prepare(16, Client::Way::kLocal);
-  const bool on_gpu = placement.client.is_cuda();
+  const bool on_gpu = setup.client.is_cuda();
   std::vector<std::string> columns = {"p50", "p99", "p99.9"};
   if (on_gpu) columns.insert(columns.end(), {"busy p50", "busy p99", "busy p99.9"});
   columns.emplace_back("fallbacks");
   uint64_t fallbacks = 0;
   report.Table(
-      absl::StrCat("Lane: ", placement.title, ", served on ", client.lane().stats().server_device),
+      absl::StrCat("Lane: ", setup.title, ", served on ", client.lane().stats().server_device),
       "Microseconds a step", columns);
   for (const int64_t tokens : {1, 16, 128}) {
     for (const auto& [way, name] : {std::pair(Client::Way::kLocal, "local"),
@@ -160,11 +159,10 @@ void TimeOneLane(Report& report, const Placement& placement, const std::string& 
 }
 
 // Each has a thread and a stream. Gives p50, p99 and the fallbacks.
-std::vector<double> TimeLanesAtOnce(const Placement& placement, const std::string& address,
-                                    int count) {
+std::vector<double> TimeLanesAtOnce(const Setup& setup, const std::string& address, int count) {
   std::vector<std::unique_ptr<Client>> clients;
   for (int i = 0; i < count; ++i) {
-    clients.push_back(std::make_unique<Client>(placement, address));
+    clients.push_back(std::make_unique<Client>(setup, address));
     clients.back()->Prepare(16, Client::Way::kInPlace);
   }
   std::vector<Samples> each(count);
@@ -200,17 +198,17 @@ double CpuSeconds(clockid_t clock) {
   return absl::ToDoubleSeconds(absl::DurationFromTimespec(time));
 }
 
-void TimePlacement(Report& report, const Placement& placement) {
+void TimeSetup(Report& report, const Setup& setup) {
   const test::TemporaryFolder folder;
   const std::string address = "unix:" + folder.path() + "/s";
   const double free_before = FreeGpuMebibytes();
   std::unique_ptr<Server> embedded;
   std::optional<test::ServerProcess> process;
-  if (placement.embedded) {
-    embedded = OrDie(Server::Start({{address}, {placement.devices}, placement.resident}));
+  if (setup.embedded) {
+    embedded = OrDie(Server::Start({{address}, {setup.devices}, setup.resident}));
   } else {
-    process.emplace(placement.devices, address, std::vector<std::string>(),
-                    std::vector<std::string>(placement.resident ? 1 : 0, "--resident"));
+    process.emplace(setup.devices, address, std::vector<std::string>(),
+                    std::vector<std::string>(setup.resident ? 1 : 0, "--resident"));
   }
   const auto cores_during = [&](const std::function<void()>& body) {
     const auto used = [&] {
@@ -224,15 +222,15 @@ void TimePlacement(Report& report, const Placement& placement) {
   };
   std::vector<double> row;
   {
-    Client client(placement, address);
+    Client client(setup, address);
     client.Prepare(16, Client::Way::kInPlace);
     row = {cores_during([&] { client.Time(1); }), free_before - FreeGpuMebibytes()};
   }
-  TimeOneLane(report, placement, address);
+  TimeOneLane(report, setup, address);
   for (const int lanes : {1, 8})
-    std::ranges::copy(TimeLanesAtOnce(placement, address, lanes), std::back_inserter(row));
+    std::ranges::copy(TimeLanesAtOnce(setup, address, lanes), std::back_inserter(row));
   report.Table(
-      absl::StrCat("Costs: ", placement.title),
+      absl::StrCat("Costs: ", setup.title),
       "One busy lane; steps of 16 tokens in 1 and in 8 lanes at once",
       {"cores", "GPU MiB", "1: p50", "1: p99", "fallbacks", "8: p50", "8: p99", "8: fallbacks"});
   report.Row("server and client", row);
@@ -241,21 +239,21 @@ void TimePlacement(Report& report, const Placement& placement) {
 void TimeCounting(Report& report) {
   report.Table("What counting the load adds to a step in an embedded server", "p50, by tokens",
                {"1", "16", "128"});
-  std::vector<Placement> placements = {{"host client", {}, "cpu"}};
+  std::vector<Setup> setups = {{"host client", {}, "cpu"}};
   if (kernels::GpuCount() > 0)
-    placements.insert(placements.end(),
-                      {{"polled", kGpu, "cuda:0"}, {"resident", kGpu, "cuda:0", true, true}});
-  for (const Placement& placement : placements) {
+    setups.insert(setups.end(),
+                  {{"polled", kGpu, "cuda:0"}, {"resident", kGpu, "cuda:0", true, true}});
+  for (const Setup& setup : setups) {
     const test::TemporaryFolder folder;
-    const auto server = OrDie(
-        Server::Start({{"unix:" + folder.path() + "/s"}, {placement.devices}, placement.resident}));
+    const auto server =
+        OrDie(Server::Start({{"unix:" + folder.path() + "/s"}, {setup.devices}, setup.resident}));
     // In turns and on several pairs, since lanes differ, and drift, by more than this.
     std::map<int64_t, Samples> extra;
     for (int pair = 0; pair < 6; ++pair) {
       std::array<std::optional<Client>, 2> clients;  // The second is counted.
       for (const int which : {pair % 2, 1 - pair % 2}) {
         server::Parts::Of(*server).metrics.load.Switch(which == 1);
-        clients[which].emplace(placement, server->addresses()[0]);
+        clients[which].emplace(setup, server->addresses()[0]);
       }
       for (const int64_t tokens : {1, 16, 128}) {
         for (auto& client : clients) client->Prepare(tokens, Client::Way::kInPlace);
@@ -268,7 +266,7 @@ void TimeCounting(Report& report) {
     std::vector<double> row;
     row.reserve(extra.size());
     for (const auto& [tokens, samples] : extra) row.push_back(Quantile(samples, 0.5));
-    report.Row(placement.title, row);
+    report.Row(setup.title, row);
   }
 }
 
@@ -289,7 +287,7 @@ void TimeIdleServer(Report& report) {
 }
 
 // Under MPS, only those that need it.
-std::vector<Placement> Placements() {
+std::vector<Setup> Setups() {
   const std::string cpus = "cpu:0,cpu:1,cpu:2,cpu:3,cpu:4,cpu:5,cpu:6,cpu:7";
   if (kernels::GpuCount() == 0) return {{"host client", {}, cpus}};
   if (kernels::UnderMps()) {
@@ -297,23 +295,23 @@ std::vector<Placement> Placements() {
         {"polled, under MPS", kGpu, "cuda:0"},
         {.title = "resident, under MPS", .client = kGpu, .devices = "cuda:0", .resident = true}};
   }
-  std::vector<Placement> placements = {
+  std::vector<Setup> setups = {
       {"host client", {}, cpus},
       {"GPU client of a CPU server", kGpu, cpus},
       {"polled, embedded", kGpu, "cuda:0", true},
       {"resident, embedded", kGpu, "cuda:0", true, true},
       {"polled, embedded, pinned memory", kGpu, "cuda:0", true, false, true}};
-  if (kernels::GpuCount() < 2) return placements;
-  placements.push_back({"another GPU", kGpu, "cuda:1"});
-  placements.push_back(
+  if (kernels::GpuCount() < 2) return setups;
+  setups.push_back({"another GPU", kGpu, "cuda:1"});
+  setups.push_back(
       {.title = "another GPU, pinned memory", .client = kGpu, .devices = "cuda:1", .pinned = true});
-  return placements;
+  return setups;
 }
 
 }  // namespace
 
 void Lanes(Report& report) {
-  for (const Placement& placement : Placements()) TimePlacement(report, placement);
+  for (const Setup& setup : Setups()) TimeSetup(report, setup);
   if (kernels::UnderMps()) return;
   TimeCounting(report);
   TimeIdleServer(report);

@@ -97,7 +97,8 @@ Detail RoundTrip(const std::string& address, Device device, bool by_lane) {
   for (const absl::Time first = absl::Now();
        times.size() < kRoundTrips && absl::Now() - first < kTimeout;) {
     const absl::Time start = absl::Now();
-    ASSIGN_OR_RETURN(outputs, lane ? lane->Run(plan, call, stream.get()) : plan.Run(call));
+    ASSIGN_OR_RETURN(
+        outputs, lane ? lane->Run(plan, {.logits = call.logits}, stream.get()) : plan.Run(call));
     RETURN_IF_ERROR(kernels::Synchronize(device, stream.get()));
     times.push_back(absl::Now() - start);
   }

@@ -1,6 +1,6 @@
 #include "client/dropped_plans.h"
 
-#include "transport/patience.h"
+#include "transport/deadline.h"
 
 namespace moeroute::client {
 namespace {

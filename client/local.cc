@@ -2,6 +2,7 @@
 #include "kernels/engine/backend.h"
 #include "kernels/engine/plan.h"
 #include "kernels/status.h"
+#include "memory/reaper.h"
 
 namespace moeroute {
 namespace {
@@ -11,7 +12,9 @@ class LocalPlan : public client::PlanRunner {
   explicit LocalPlan(std::shared_ptr<kernels::Plan> plan) : plan_(std::move(plan)) {}
 
   absl::Status Run(kernels::Operator& op, const CallOptions& options) override {
-    return plan_->Run(op, options);
+    ASSIGN_OR_RETURN(const Device device, plan_->Run(op, options));
+    return kernels::KeepInGraph(device, options.stream,
+                                [&] { return memory::ClientsReaper().Adopt(plan_); });
   }
   absl::Status Update(kernels::Operator changes, Stream stream) override {
     return plan_->Update(std::move(changes), stream);

@@ -1,6 +1,6 @@
 #include "client/router.h"
 #include "kernels/status.h"
-#include "transport/patience.h"
+#include "transport/deadline.h"
 
 namespace moeroute::client {
 
@@ -11,7 +11,7 @@ void PlanRunner::Watch(std::weak_ptr<Watcher> watcher) {
 }
 
 absl::Status PlanRunner::UpdateAndTell(kernels::Operator changes, Stream stream) {
-  const transport::Patience patience;
+  const transport::Deadline deadline;
   absl::Status updated = Update(std::move(changes), stream);
   if (!updated.ok() && !absl::IsDeadlineExceeded(updated)) return updated;
   std::unique_lock lock(watchers_mutex_);

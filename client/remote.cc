@@ -40,8 +40,8 @@ std::shared_ptr<Connection> RemoteRouter::Current() {
 absl::StatusOr<std::shared_ptr<Connection>> RemoteRouter::Connect() {
   RETURN_IF_ERROR(CheckOpen());
   if (std::shared_ptr<Connection> current = Current()) return current;
-  const auto turn = transport::Patience::Lock(connecting_, options_.timeout);
-  RETURN_IF_ERROR(transport::At(address_, turn.status()));
+  const auto connecting = transport::Deadline::Lock(connecting_, options_.timeout);
+  RETURN_IF_ERROR(transport::At(address_, connecting.status()));
   if (std::shared_ptr<Connection> current = Current()) return current;
   ASSIGN_OR_RETURN(const std::shared_ptr<Connection> opened,
                    Connection::Open(address_, options_.timeout, options_.tls));
@@ -72,7 +72,7 @@ absl::Status RemoteRouter::Call(Connection& connection, kernels::Operator& op, u
 }
 
 absl::Status RemoteRouter::Run(kernels::Operator& op, const CallOptions& options) {
-  const transport::Patience patience;
+  const transport::Deadline deadline;
   ASSIGN_OR_RETURN(const std::shared_ptr<Connection> connection, Connect());
   RETURN_IF_ERROR(kernels::PrepareCall(op, options).status());
   return Call(*connection, op, 0, options_.device_uuid, options.stream);

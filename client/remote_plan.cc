@@ -35,7 +35,7 @@ class RemotePlan : public PlanRunner {
   }
 
   absl::Status Run(Operator& op, const CallOptions& options) override {
-    const transport::Patience patience;
+    const transport::Deadline deadline;
     ASSIGN_OR_RETURN(const std::shared_ptr<Connection> connection, router_->Connect());
     std::string device_uuid = router_->options().device_uuid;
     if (plan_->has_gate()) {
@@ -43,7 +43,7 @@ class RemotePlan : public PlanRunner {
       const v1::Device* const alike = connection->link().OfKind(own, device_uuid);
       if (alike == nullptr) {
         RETURN_IF_ERROR(kernels::RefuseCapture(own, options.stream, "a call to a server"));
-        return plan_->Run(op, options, /*wait=*/true);
+        return plan_->Run(op, options, /*wait=*/true).status();
       }
       device_uuid = alike->uuid();
     }
@@ -68,7 +68,7 @@ class RemotePlan : public PlanRunner {
  private:
   // If the server misses it, the next call makes the plan again from the client's copy.
   absl::Status Tell(Operator& changes) {
-    const auto lock = transport::Patience::Lock(mutex_, router_->options().timeout);
+    const auto lock = transport::Deadline::Lock(mutex_, router_->options().timeout);
     if (!lock.ok()) {
       outdated_ = true;
       return transport::At(router_->address(), lock.status());
@@ -102,7 +102,7 @@ class RemotePlan : public PlanRunner {
 
 absl::StatusOr<std::shared_ptr<PlanRunner>> RemoteRouter::MakePlan(Operator prototype,
                                                                    Stream stream) {
-  const transport::Patience patience;
+  const transport::Deadline deadline;
   ASSIGN_OR_RETURN(const std::shared_ptr<Connection> connection, Connect());
   ASSIGN_OR_RETURN(auto kept, kernels::Plan::Create(std::move(prototype), stream));
   auto plan = std::make_shared<RemotePlan>(shared_from_this(), std::move(kept));

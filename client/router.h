@@ -66,7 +66,7 @@ class RouterRunner : public Runner {
 }  // namespace client
 
 // An operator whose parameters and constants (bias, maps, tables) were checked once and copied.
-// Copies share one plan. Keep it for as long as any CUDA graph that captured it. Thread-safe.
+// Copies share one plan. A CUDA graph that captures it keeps it alive. Thread-safe.
 template <class Op>
 class Plan {
  public:

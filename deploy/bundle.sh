@@ -30,7 +30,7 @@ cp -r "$CONDA_PREFIX/include/absl" "$out/include/"
 cp deploy/moerouteConfig.cmake "$out/lib/cmake/moeroute/"
 version="$("$out/bin/moeroute-server" --version | cut -d' ' -f2)"
 sed "s/@VERSION@/$version/" deploy/moerouteConfigVersion.cmake >"$out/lib/cmake/moeroute/moerouteConfigVersion.cmake"
-cp -r LICENSE README.md docs examples proto/routing.proto "$out/"
+cp -r LICENSE README.md CHANGELOG.md docs examples proto/routing.proto "$out/"
 cp bench/*.py "$out/bench/"
 cp -r tests/{python,manual,afd} "$out/tests/"
 find "$out" \( -name __pycache__ -o -name BUILD \) -prune -exec rm -r {} +

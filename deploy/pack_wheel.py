@@ -1,8 +1,8 @@
 """Packs the Python package and the libraries that it needs into dist/. Called by ./run dist.
 
 Its host may have loaded other versions of libstdc++, Abseil, gRPC or OpenSSL, in any order. So the
-wheel's copies get file and symbol names of their own. The tests use that form too: --unpacked
-writes only dist/unpacked/moeroute.
+wheel's copies get file and symbol names of their own. The tests use that form too, which
+stays in dist/unpacked. An argument names another folder for the wheel.
 """
 
 import concurrent.futures
@@ -20,6 +20,7 @@ from pathlib import Path
 PREFIX = Path(os.environ["CONDA_PREFIX"])
 BUILT = Path("bazel-bin/client/python")
 LIBGCC = "libgcc_s.so.1"
+OWN = "libmoeroute.so"
 TAG = "cp311-abi3-manylinux_2_28_x86_64"
 
 
@@ -29,7 +30,11 @@ def run(*command: str | Path) -> str:
 
 def libraries_of(binaries: list[Path]) -> dict[str, Path]:
     found = re.findall(r"(\S+) => (.+) \(0x", run("ldd", *binaries))
-    return {name: Path(path).resolve() for name, path in found if path.startswith(str(PREFIX))}
+    return {
+        name: Path(path).resolve()
+        for name, path in found
+        if path.startswith(str(PREFIX)) or name == OWN
+    }
 
 
 def isolate(package: Path, binaries: list[Path], libraries: dict[str, Path]) -> None:
@@ -73,7 +78,7 @@ def describe(root: Path, libraries: dict[str, Path]) -> None:
     info = root / f"moeroute-{project['version']}.dist-info"
     (info / "licenses").mkdir(parents=True)
     shutil.copy("LICENSE", info / "licenses")
-    bundled = {str(path.relative_to(PREFIX.resolve())) for path in libraries.values()}
+    bundled = {os.path.relpath(path, PREFIX.resolve()) for path in libraries.values()}
     for record in (json.loads(file.read_text()) for file in PREFIX.glob("conda-meta/*.json")):
         licenses = Path(record["extracted_package_dir"], "info/licenses")
         if bundled.intersection(record["files"]) and licenses.is_dir():
@@ -110,12 +115,13 @@ def main() -> None:
     built = [*BUILT.glob("moeroute/_native.*.so"), BUILT / "site/moeroute/moeroute-server"]
     libraries = libraries_of(built)
     isolate(package, [Path(shutil.copy(file, package)) for file in built], libraries)
-    if sys.argv[1:] == ["--unpacked"]:
-        return
+
     describe(root, libraries)
-    for old in Path("dist").glob("moeroute-*.whl"):
+    folder = Path(*sys.argv[1:] or ["dist"])
+    folder.mkdir(exist_ok=True)
+    for old in folder.glob("moeroute-*.whl"):
         old.unlink()
-    print(run(sys.executable, "-m", "wheel", "pack", "-d", "dist", root), end="")
+    print(run(sys.executable, "-m", "wheel", "pack", "-d", folder, root), end="")
 
 
 if __name__ == "__main__":

@@ -87,7 +87,8 @@ def attention(
         decodes = repeatable(lambda: generate(step + len(prompt) - 1), options.graphs)
         for decode in itertools.islice(decodes, options.steps - 1):
             decode()
-        parent.send((tokens[len(prompt) :].tolist(), source.stats().unanswered))
+        source.check()  # On a GPU, a step that has failed gives NaN and cannot raise by itself.
+        parent.send(tokens[len(prompt) :].tolist())
 
 
 def serve_experts(
@@ -136,6 +137,7 @@ def ffn(options: argparse.Namespace, router: moeroute.Router, address: str) -> N
         max_tokens=max(map(len, prompts)),
         device=DEVICE,
         timeout_ms=10_000,
+        source_timeout_ms=60_000,
         sources=len(prompts),
         hidden_size=network.config.hidden_size,
         hidden_dtype=torch.float32,
@@ -156,7 +158,7 @@ def ffn(options: argparse.Namespace, router: moeroute.Router, address: str) -> N
         stats = lane.stats()
 
     print("Running the whole model in this process", file=sys.stderr)
-    for text, prompt, (tokens, unanswered) in zip(texts, prompts, results, strict=True):
+    for text, prompt, tokens in zip(texts, prompts, results, strict=True):
         print(f"{text!r} -> {model.decode(tokens)!r}")
         expected = network.generate(
             torch.tensor([prompt], device=DEVICE),
@@ -165,10 +167,8 @@ def ffn(options: argparse.Namespace, router: moeroute.Router, address: str) -> N
             do_sample=False,
             eos_token_id=None,
         )[0, len(prompt) :].tolist()
-        if unanswered or tokens != expected:
-            sys.exit(
-                f"{unanswered} replies were lost. transformers gives {model.decode(expected)!r}."
-            )
+        if tokens != expected:
+            sys.exit(f"transformers gives {model.decode(expected)!r}.")
     layer_us = 1e6 * statistics.median(seconds[1:] or seconds) / len(plans)
     print(
         f"On {DEVICE}, the tokens of {len(prompts)} attention processes and one FFN process match "

@@ -40,6 +40,16 @@ cc_library(
     ],
 )
 
+cc_library(
+    name = "pipeline",
+    srcs = ["pipeline.cc"],
+    hdrs = ["pipeline.h"],
+    deps = [
+        ":element",
+        "//kernels/cuda:runtime",
+    ],
+)
+
 # What an operator is written with.
 cc_library(
     name = "operator_kit",
@@ -50,14 +60,11 @@ cc_library(
     hdrs = [
         "checker.h",
         "fields.h",
-        "pipeline.h",
     ],
     deps = [
         ":status",
         ":tensor",
-        "//kernels/gate:product",
-        "//kernels/group",
-        "//kernels/select",
-        "//kernels/spread",
+        "//kernels/select:stage",
+        "//kernels/spread:stage",
     ],
 )

@@ -3,7 +3,7 @@
 namespace moeroute::kernels {
 class Checker;
 class FieldList;
-struct Pipeline;
+class Pipeline;
 }  // namespace moeroute::kernels
 
 // Declares what the engine needs of an operator. None of it is public.

@@ -2,31 +2,31 @@
 
 #include <cstdint>
 
+// Each dtype's enumerator, its name in NumPy and torch, its bytes, and its type code in DLPack. The
+// order is that of DType in routing.proto.
+#define MOEROUTE_DTYPES(X)       \
+  X(kFloat32, "float32", 4, 2)   \
+  X(kFloat16, "float16", 2, 2)   \
+  X(kBfloat16, "bfloat16", 2, 4) \
+  X(kInt32, "int32", 4, 0)       \
+  X(kUint32, "uint32", 4, 1)     \
+  X(kInt64, "int64", 8, 0)       \
+  X(kUint8, "uint8", 1, 1)       \
+  X(kBool, "bool", 1, 6)
+
 namespace moeroute {
 
 // The type of a tensor's elements. kNone marks a tensor that was not given.
-enum class DType : int32_t {
-  kNone = -1,
-  kFloat32,
-  kFloat16,
-  kBfloat16,
-  kInt32,
-  kUint32,
-  kInt64,
-  kUint8,
-  kBool,  // One byte.
-};
+#define MOEROUTE_ENUMERATOR(enumerator, ...) enumerator,
+enum class DType : int32_t { kNone = -1, MOEROUTE_DTYPES(MOEROUTE_ENUMERATOR) };
+#undef MOEROUTE_ENUMERATOR
 
 constexpr int SizeOf(DType dtype) {
-  switch (dtype) {
-    case DType::kInt64: return 8;
-    case DType::kFloat32:
-    case DType::kInt32:
-    case DType::kUint32: return 4;
-    case DType::kFloat16:
-    case DType::kBfloat16: return 2;
-    default: return 1;
-  }
+#define MOEROUTE_SIZE(enumerator, name, bytes, code) \
+  if (dtype == DType::enumerator) return bytes;
+  MOEROUTE_DTYPES(MOEROUTE_SIZE)
+#undef MOEROUTE_SIZE
+  return 1;
 }
 
 }  // namespace moeroute

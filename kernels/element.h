@@ -126,6 +126,18 @@ class Divisor {
   uint32_t multiplier_ = 1U << 31;
 };
 
+// What a merged lane says of each row of a step.
+enum class RowState : uint8_t {
+  kLive,
+  kReplayed,  // Its source has given replay_ids.
+  kDead,      // It gets ids -1 and weights 0.
+  kLost,      // Its source is missing, so it gets ids -1 and NaN.
+};
+
+// Back ends make different NaNs, and this is the one that they write.
+MOEROUTE_SHARED float PlainNan() { return BitsAs<float>(0x7FC00000); }
+MOEROUTE_SHARED float WithPlainNan(float x) { return x == x ? x : PlainNan(); }
+
 // How many of `rows` are live, given an optional count in the device's memory.
 MOEROUTE_SHARED int32_t LiveRows(const volatile int32_t* live_rows, int32_t rows) {
   if (live_rows == nullptr) return rows;

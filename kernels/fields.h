@@ -39,6 +39,8 @@ struct EnumPointer {
 
 struct Field {
   Tensor& tensor() const { return *std::get<Tensor*>(value); }
+  bool is_row_mask() const { return optional_dtype == DType::kUint8; }
+
   // For parameters.
   bool SameAs(const Field& other) const;
   void Assign(const Field& other) const;
@@ -47,12 +49,16 @@ struct Field {
   std::string_view name;  // As in the request message: "topk", "config.topk", "out.ids".
   Role role;
   std::variant<Tensor*, int64_t*, double*, bool*, EnumPointer> value;
-  bool is_row_mask = false;
+  // For an input with a row for each token that any call may bring or leave out: the dtype in which
+  // a lane keeps it, and its columns, or 0 for a vector.
+  DType optional_dtype = DType::kNone;
+  int32_t optional_columns = 0;
 };
 
-inline constexpr size_t kMaxFields = 64;  // Of an operator.
+// An operator may have more, at the cost of an allocation.
+inline constexpr size_t kInlinedFields = 80;
 
-class FieldList : public absl::InlinedVector<Field, kMaxFields> {
+class FieldList : public absl::InlinedVector<Field, kInlinedFields> {
  public:
   template <class T>
   void Parameter(std::string_view name, T& value) {
@@ -65,7 +71,12 @@ class FieldList : public absl::InlinedVector<Field, kMaxFields> {
   void Input(std::string_view name, Tensor& tensor) { emplace_back(name, Role::kInput, &tensor); }
   // An optional input of a byte for each row. Leaving it out means the same as zeros.
   void RowMask(std::string_view name, Tensor& tensor) {
-    emplace_back(name, Role::kInput, &tensor, true);
+    emplace_back(name, Role::kInput, &tensor, DType::kUint8);
+  }
+  // An optional input of so many ids for each row. With no columns, the call cannot have it.
+  void RowIds(std::string_view name, Tensor& tensor, int64_t columns) {
+    emplace_back(name, Role::kInput, &tensor, columns > 0 ? DType::kInt64 : DType::kNone,
+                 static_cast<int32_t>(columns));
   }
   void Activations(std::string_view name, Tensor& tensor) {
     emplace_back(name, Role::kActivations, &tensor);

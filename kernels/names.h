@@ -14,36 +14,37 @@ namespace moeroute::kernels {
 // Indexed by enumerator. In every enum, -1 is reserved for "not given".
 using Names = std::span<const std::string_view>;
 
-inline Names NamesOf(DType /*unused*/) {
-  static constexpr std::array<std::string_view, 8> kNames = {
-      "float32", "float16", "bfloat16", "int32", "uint32", "int64", "uint8", "bool"};
-  return kNames;
-}
+#define MOEROUTE_NAME(enumerator, name, ...) name,
+inline constexpr auto kDTypeNames =
+    std::to_array<std::string_view>({MOEROUTE_DTYPES(MOEROUTE_NAME)});
+#undef MOEROUTE_NAME
+
+inline Names NamesOf(DType /*unused*/) { return kDTypeNames; }
 
 inline Names NamesOf(ScoringFunc /*unused*/) {
-  static constexpr std::array<std::string_view, 4> kNames = {"none", "sigmoid", "softmax",
-                                                             "sqrtsoftplus"};
+  static constexpr auto kNames =
+      std::to_array<std::string_view>({"none", "sigmoid", "softmax", "sqrtsoftplus"});
   return kNames;
 }
 
 inline Names NamesOf(GroupScore /*unused*/) {
-  static constexpr std::array<std::string_view, 2> kNames = {"top2_sum", "max"};
+  static constexpr auto kNames = std::to_array<std::string_view>({"top2_sum", "max"});
   return kNames;
 }
 
 inline Names NamesOf(Rule /*unused*/) {
-  static constexpr std::array<std::string_view, 4> kNames = {"topk", "biased_logits", "each_group",
-                                                             "sparse_mixer"};
+  static constexpr auto kNames =
+      std::to_array<std::string_view>({"topk", "biased_logits", "each_group", "sparse_mixer"});
   return kNames;
 }
 
 inline Names NamesOf(ReplicaChoice /*unused*/) {
-  static constexpr std::array<std::string_view, 2> kNames = {"hash", "least_loaded"};
+  static constexpr auto kNames = std::to_array<std::string_view>({"hash", "least_loaded"});
   return kNames;
 }
 
 inline Names NamesOf(Precision /*unused*/) {
-  static constexpr std::array<std::string_view, 2> kNames = {"fp32", "input"};
+  static constexpr auto kNames = std::to_array<std::string_view>({"fp32", "input"});
   return kNames;
 }
 

@@ -1,57 +1,106 @@
+// What an operator comes down to: a list of stages. A stage knows how to run on each back end, so a
+// new one needs no edit to the engine or to the lanes.
 #pragma once
 
-#include <optional>
+#include <absl/container/inlined_vector.h>
+#include <absl/functional/function_ref.h>
 
+#include <memory>
+#include <span>
+#include <utility>
+
+#include "kernels/cuda/runtime.h"
 #include "kernels/element.h"
-#include "kernels/gate/product.h"
-#include "kernels/group/group.h"
-#include "kernels/select/select.h"
-#include "kernels/spread/spread.h"
 #include "kernels/tensor.h"
-
-namespace moeroute {
-struct Rebalance;
-}
 
 namespace moeroute::kernels {
 
-// What a routing operator comes down to: compute the logits, choose each row's experts, spread the
-// routes over replicas, then group them. A selection after a gate reads private logits, and what
-// follows a selection works on a private copy of its ids.
-struct Pipeline {
-  int64_t PrivateLogits() const { return gate && select ? int64_t{gate->rows} * gate->experts : 0; }
+class Stage;
+using Stages = std::span<const std::shared_ptr<Stage>>;
 
-  void KeepLogitsIn(float* logits) { select->logits.data = gate->logits = logits; }
-
-  size_t CopiedIds() const {
-    return select && (spread || groups.count > 0) ? size_t{1} * select->rows * select->columns : 0;
-  }
-
-  // Whether one kernel could both select and group, if the batch is small enough.
-  bool MayFuse() const { return select && !IsUnusual(*select) && !spread; }
-
-  // Points the later stages at the copy. Returns it, or null if there is no need for one.
-  int32_t* GroupFrom(int32_t* id_copy) {
-    if (CopiedIds() == 0) return nullptr;
-    if (spread) spread->id_copy = id_copy;
-    for (GroupArgs& stage : groups.stages) stage.ids = {id_copy, DType::kInt32};
-    return id_copy;
-  }
-
-  // On a GPU: its kernels do nothing if the word there is 0 when they run.
-  void RunOnlyIf(const int32_t* word) {
-    if (gate) gate->only_if = word;
-    if (select) select->only_if = word;
-    if (spread) spread->only_if = word;
-    for (GroupArgs& stage : groups.stages) stage.only_if = word;
-  }
-
-  std::optional<GateArgs> gate;
-  std::optional<SelectArgs> select;
-  std::optional<SpreadArgs> spread;
-  GroupStages groups;
-  const Rebalance* rebalance = nullptr;  // In place of them all, and only on the CPU.
+// What a lane changes from one run of a pipeline to the next. The pointers are the device's.
+struct LaneControls {
+  const int32_t* only_if = nullptr;    // On a GPU, every kernel does nothing if this word is 0.
+  const int32_t* live_rows = nullptr;  // In place of the call's.
+  const RowState* row_states = nullptr;
 };
+
+// One run of a pipeline.
+struct Execution {
+  // Temporary memory on the device, until the run ends. On a GPU a stage may take ScratchBytes(),
+  // in one piece.
+  template <class T>
+  absl::StatusOr<T*> Scratch(size_t count) const {
+    if (count == 0) return nullptr;
+    ASSIGN_OR_RETURN(void* const data, allocate(count * sizeof(T)));
+    return static_cast<T*>(data);
+  }
+
+  absl::FunctionRef<absl::StatusOr<void*>(size_t bytes)> allocate;
+  LaneControls lane;
+  Queue queue;
+  Stages later;  // A stage that runs the first of these with itself drops them.
+  // What stages pass on, out of the reach of a client that shares the call's own tensors.
+  float* logits = nullptr;
+  int32_t* id_copy = nullptr;
+};
+
+class Stage {
+ public:
+  virtual ~Stage() = default;
+
+  virtual absl::Status RunOnCpu(Execution& run) const = 0;
+  virtual absl::Status Launch(Execution& /*run*/) const {
+    return absl::UnimplementedError("this stage has no kernel");
+  }
+  // If not, a call on a GPU runs on host copies of its tensors.
+  virtual bool HasKernel() const { return true; }
+  virtual size_t ScratchBytes(Stages /*later*/) const { return 0; }
+  virtual bool ReadsIdCopy() const { return false; }
+};
+
+// The first of `stages`, if that is an S.
+template <class S>
+S* FirstAs(Stages stages) {
+  return stages.empty() ? nullptr : dynamic_cast<S*>(stages.front().get());
+}
+
+// Copies share the stages, which do not change once the operator has been lowered.
+class Pipeline {
+ public:
+  template <class S, class... Args>
+  S& Add(Args&&... args) {
+    return static_cast<S&>(*stages_.emplace_back(std::make_shared<S>(std::forward<Args>(args)...)));
+  }
+  // The first S, or null.
+  template <class S>
+  S* Find() const {
+    for (Stages rest = stages_; !rest.empty(); rest = rest.subspan(1)) {
+      if (S* const found = FirstAs<S>(rest)) return found;
+    }
+    return nullptr;
+  }
+  Stages stages() const { return stages_; }
+  // `method` is RunOnCpu or Launch.
+  absl::Status Run(absl::Status (Stage::*method)(Execution&) const, Execution run) const;
+
+ private:
+  absl::InlinedVector<std::shared_ptr<Stage>, 4> stages_;
+};
+
+// A GPU's back end loads every kernel at its start, since loading one later can stall every stream.
+// So each stage has one of these at namespace scope.
+struct KernelLoader {
+  using Load = cudaError_t (*)(const GpuInfo& gpu);
+
+  explicit KernelLoader(Load load) noexcept : load(load), next(std::exchange(first, this)) {}
+
+  static const KernelLoader* first;
+  Load load;
+  const KernelLoader* next;
+};
+
+inline absl::Status Launched(cudaError_t error) { return CudaStatus(error, "launching a kernel"); }
 
 inline Floats FloatsOf(const Tensor& tensor) {
   return tensor.given() ? Floats{tensor.data, tensor.dtype} : Floats{};
@@ -61,28 +110,5 @@ inline Integers IntegersOf(const Tensor& tensor) { return {tensor.data, tensor.d
 
 // For sizes that Validate() has bounded.
 inline int32_t Narrow(int64_t size) { return static_cast<int32_t>(size); }
-
-// Adds a selection with these outputs and row masks.
-inline SelectArgs& AddSelect(Pipeline& pipeline, const Tensor& weights, const Tensor& ids,
-                             const Tensor& is_padding, const Tensor& live_rows) {
-  return pipeline.select.emplace(SelectArgs{.rows = Narrow(ids.rows()),
-                                            .is_padding = is_padding.as<uint8_t>(),
-                                            .live_rows = live_rows.as<int32_t>(),
-                                            .weights = weights.as<float>(),
-                                            .ids = IntegersOf(ids),
-                                            .columns = Narrow(ids.columns())});
-}
-
-// Adds a grouping of `ids` with a bucket for each expert.
-inline GroupArgs& AddGroup(Pipeline& pipeline, const Tensor& ids, const Tensor& live_rows,
-                           int64_t experts) {
-  return pipeline.groups.stages[pipeline.groups.count++] = {.ids = IntegersOf(ids),
-                                                            .live_rows = live_rows.as<int32_t>(),
-                                                            .rows = Narrow(ids.rows()),
-                                                            .columns = Divisor(ids.columns()),
-                                                            .routes = Narrow(ids.size()),
-                                                            .experts = Narrow(experts),
-                                                            .buckets = Narrow(experts)};
-}
 
 }  // namespace moeroute::kernels

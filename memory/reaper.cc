@@ -1,5 +1,8 @@
 #include "memory/reaper.h"
 
+#include <unistd.h>
+
+#include <cstdlib>
 #include <future>
 
 #include <utility>
@@ -12,6 +15,17 @@ void Reaper::Post(std::shared_ptr<void> object) {
   const std::lock_guard lock(mutex_);
   doomed_.push_back(std::move(object));
   posted_.notify_one();
+}
+
+Reaper& ClientsReaper() {
+  static const pid_t kOwner = getpid();
+  static Reaper* const kReaper = [] {
+    std::atexit([] {
+      if (getpid() == kOwner) kReaper->Stop();  // A forked child lacks its thread.
+    });
+    return new Reaper;
+  }();
+  return *kReaper;
 }
 
 void Reaper::Await() {

@@ -37,4 +37,7 @@ class Reaper {
   std::jthread thread_;
 };
 
+// The one for a process's clients. It stops before CUDA does, and keeps what it is given later.
+Reaper& ClientsReaper();
+
 }  // namespace moeroute::memory

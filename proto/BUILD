@@ -16,5 +16,4 @@ cc_grpc_library(
 cc_grpc_library(
     name = "health",
     src = "health.proto",
-    alwayslink = True,
 )

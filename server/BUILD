@@ -52,8 +52,8 @@ cc_library(
     hdrs = ["command.h"],
     visibility = ["//tests:__pkg__"],
     deps = [
-        ":server",
         ":version",
+        "//:moeroute",
     ],
 )
 

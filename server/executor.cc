@@ -46,7 +46,7 @@ absl::Status Executor::Run(kernels::Operator& op, kernels::Plan* plan, CallOptio
   const std::shared_ptr<CUstream_st> borrowed = Borrow();
   options.stream = borrowed.get();
   absl::Status status =
-      plan != nullptr ? plan->Run(op, options, /*wait=*/true) : kernels::Run(op, options);
+      plan != nullptr ? plan->Run(op, options, /*wait=*/true).status() : kernels::Run(op, options);
   // Even after a failure: a kernel may be queued, and its buffers must outlast it.
   status.Update(kernels::Synchronize(device, stream.get()));
   return status;

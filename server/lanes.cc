@@ -118,7 +118,7 @@ absl::Status Lanes::Open(Session& session, const v1::OpenLaneRequest& request) {
     RETURN_IF_ERROR(AddSources(session, request, details));
     lane::Poller& poller = PollerFor(details.gpu);
     // Making a table of counters on a GPU must not wait for a resident kernel.
-    const auto turn = details.gpu != nullptr ? details.gpu->Borrow() : nullptr;
+    const auto borrowed = details.gpu != nullptr ? details.gpu->Borrow() : nullptr;
     for (const std::shared_ptr<kernels::Plan>& plan : plans) {
       details.tallies.push_back(
           metrics_.load.For(std::get<Route>(plan->Prototype()), std::ssize(details.tallies),

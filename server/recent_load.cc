@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 
+#include "kernels/partition.h"
 #include "kernels/pipeline.h"
 
 namespace moeroute::server {

@@ -1,4 +1,5 @@
 load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library", "cc_test")
+load("//bazel:rules.bzl", "cuda_library")
 
 # It saves two fifths of the compile time. Tests spend their run time in the libraries.
 QUICK_TO_BUILD = ["-Og"]
@@ -7,7 +8,7 @@ cc_library(
     name = "reference",
     srcs = glob(["reference/*.cc"]),
     hdrs = glob(["reference/*.h"]),
-    deps = ["//kernels/engine"],
+    deps = ["//:moeroute"],
 )
 
 cc_library(
@@ -15,10 +16,7 @@ cc_library(
     srcs = glob(["support/*.cc"]),
     hdrs = glob(["support/*.h"]),
     visibility = ["//bench:__pkg__"],
-    deps = [
-        ":reference",
-        "//client",
-    ],
+    deps = [":reference"],
 )
 
 cc_library(
@@ -36,10 +34,7 @@ cc_library(
     ),
     hdrs = glob(["fuzz/*.h"]),
     copts = QUICK_TO_BUILD,
-    deps = [
-        ":generator",
-        "//server",
-    ],
+    deps = [":generator"],
 )
 
 # With --config=fuzz.
@@ -51,7 +46,13 @@ cc_binary(
     deps = [":fuzz_targets"],
 )
 
-# One program, so that the bundle carries the kernels once more rather than once a suite.
+cuda_library(
+    name = "new_stage",
+    srcs = ["support/negate.cu"],
+    hdrs = ["support/negate.h"],
+    deps = ["//kernels/cuda:launch"],
+)
+
 cc_test(
     name = "moeroute-tests",
     size = "large",
@@ -70,8 +71,8 @@ cc_test(
     visibility = ["//:__pkg__"],
     deps = [
         ":fuzz_targets",
+        ":new_stage",
         ":support",
-        "//server",
         "//server:command",
         "@conda//:gtest",
         "@conda//:hwy",
@@ -83,7 +84,10 @@ cc_test(
     name = "races",
     size = "small",
     srcs = glob(["races/*.cc"]) + [
+        "//lane/client:exchange.cc",
+        "//lane/client:merged_lane.cc",
         "//lane/client:owner.cc",
+        "//lane/client:plain_lane.cc",
         "//lane/server:poller.cc",
         "//lane/server:served_lane.cc",
     ],
@@ -94,8 +98,6 @@ cc_test(
     linkopts = ["-fsanitize=thread"],
     deps = [
         ":support",
-        "//lane/client",
-        "//lane/server",
         "@conda//:gtest",
     ],
 )

@@ -1,9 +1,24 @@
 #include <gmock/gmock.h>
+#include <unistd.h>
 
 #include "tests/lanes/delays.h"
 #include "tests/lanes/unruly.h"
 #include "tests/service/doomed_client.h"
 #include "tests/service/faulty_server.h"
+
+namespace {
+
+// Ends the program when a test hangs. The log's last line then names it.
+class TimeLimit : public testing::EmptyTestEventListener {
+  static constexpr unsigned kSeconds = 300;
+
+  void OnTestStart(const testing::TestInfo& /*test*/) override {
+    // A long soak takes as long as it is told to.
+    if (std::getenv("MOEROUTE_SOAK_CALLS") == nullptr) alarm(kSeconds);
+  }
+};
+
+}  // namespace
 
 int main(int argc, char** argv) {
   if (argc == 4 && argv[1] == moeroute::test::kDoomedClientFlag) {
@@ -22,5 +37,6 @@ int main(int argc, char** argv) {
   argv[0] = const_cast<char*>("/proc/self/exe");
   testing::InitGoogleMock(&argc, argv);
   GTEST_FLAG_SET(death_test_style, "threadsafe");
+  testing::UnitTest::GetInstance()->listeners().Append(new TimeLimit);
   return RUN_ALL_TESTS();
 }

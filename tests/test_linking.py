@@ -9,7 +9,7 @@ import tomllib
 from pathlib import Path
 
 import moeroute
-from moeroute._program import SERVER
+from moeroute._cli.serve import SERVER
 
 ROOT = Path(__file__).parents[1]
 PREFIX, TARGET = os.environ["CONDA_PREFIX"], "x86_64-conda-linux-gnu"

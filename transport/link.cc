@@ -49,7 +49,7 @@ Link::Link(Address address, absl::Duration timeout, const Tls& pem)
 
 absl::Status Link::Exchange(const std::string& path, const Message& request, Message& response) {
   grpc::ClientContext context;
-  context.set_deadline(absl::ToChronoTime(absl::Now() + Patience::Left(timeout_)));
+  context.set_deadline(absl::ToChronoTime(absl::Now() + Deadline::Left(timeout_)));
   if (request.ByteSizeLong() <= kShortRequestBytes) context.AddMetadata(kShortRequestKey, "1");
   grpc::CompletionQueue queue;
   const auto call = grpc::TemplatedGenericStub<Message, Message>(channel_).PrepareUnaryCall(
@@ -60,7 +60,7 @@ absl::Status Link::Exchange(const std::string& path, const Message& request, Mes
   void* tag = nullptr;
   bool ok = false;
   // gRPC keeps the deadline.
-  const absl::Status waited = Patience::Await(absl::InfiniteDuration(), [&](absl::Duration slice) {
+  const absl::Status waited = Deadline::Await(absl::InfiniteDuration(), [&](absl::Duration slice) {
     return queue.AsyncNext(&tag, &ok, absl::ToChronoTime(absl::Now() + slice)) ==
            grpc::CompletionQueue::GOT_EVENT;
   });
@@ -72,18 +72,18 @@ absl::Status Link::Exchange(const std::string& path, const Message& request, Mes
 }
 
 absl::Status Link::Await(absl::FunctionRef<bool(absl::Duration)> done) const {
-  return At(address_, Patience::Await(timeout_, done));
+  return At(address_, Deadline::Await(timeout_, done));
 }
 
 absl::StatusOr<std::unique_lock<std::timed_mutex>> Link::Lock(std::timed_mutex& mutex) const {
-  auto lock = Patience::Lock(mutex, timeout_);
+  auto lock = Deadline::Lock(mutex, timeout_);
   RETURN_IF_ERROR(At(address_, lock.status()));
   return lock;
 }
 
 absl::StatusOr<memory::Packet> Link::ReceiveAnswer() {
   absl::StatusOr<memory::Packet> answer;
-  RETURN_IF_ERROR(Patience::Await(timeout_, [&](absl::Duration slice) {
+  RETURN_IF_ERROR(Deadline::Await(timeout_, [&](absl::Duration slice) {
     answer = memory::Receive(socket_, slice);
     return !absl::IsDeadlineExceeded(answer.status());
   }));
@@ -91,7 +91,7 @@ absl::StatusOr<memory::Packet> Link::ReceiveAnswer() {
 }
 
 absl::Status Link::Open() {
-  const Patience patience;
+  const Deadline deadline;
   // The session comes first, since only its socket can say why a client is refused.
   if (address_.is_unix()) RETURN_IF_ERROR(Noted(OpenSession()));
   ASSIGN_OR_RETURN(devices_, Call(&Stub::ListDevices, v1::ListDevicesRequest()));

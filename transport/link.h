@@ -11,8 +11,8 @@
 #include "proto/routing.grpc.pb.h"
 #include "transport/address.h"
 #include "transport/convert.h"
+#include "transport/deadline.h"
 #include "transport/fork_guard.h"
-#include "transport/patience.h"
 #include "transport/secret.h"
 #include "transport/tls.h"
 
@@ -49,7 +49,7 @@ class Link {
     return response;
   }
 
-  // As Patience's, with this link's time-out and its address in an error.
+  // As Deadline's, with this link's time-out and its address in an error.
   absl::Status Await(absl::FunctionRef<bool(absl::Duration)> done) const;
   absl::StatusOr<std::unique_lock<std::timed_mutex>> Lock(std::timed_mutex& mutex) const;
 

@@ -6,6 +6,9 @@ dependencies:
   - ml_dtypes
   - safetensors
   - pytest
+  - pytest-timeout
+  - pytest-xdist
+  - uv
   - matplotlib-base
   - pytorch-cpu
   - nomkl

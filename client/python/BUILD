@@ -18,8 +18,8 @@ SOURCES = glob([
     cc_binary(
         name = "moeroute/_native.%s.so" % abi,
         srcs = glob([
-            "*.cc",
-            "*.h",
+            "native/*.cc",
+            "native/*.h",
         ]),
         copts = ["-fvisibility=hidden"],
         linkopts = ["-Wl,--exclude-libs,ALL"],
@@ -27,10 +27,7 @@ SOURCES = glob([
         tags = [] if abi == "abi3" else ["manual"],
         visibility = ["//:__pkg__"],
         deps = [
-            "//client",
-            "//kernels/compare",
-            "//kernels/config",
-            "//server",
+            "//:moeroute",
             "//server:version",
             "@conda//:nanobind_" + abi,
         ],
@@ -42,10 +39,12 @@ SOURCES = glob([
 genrule(
     name = "python",
     srcs = SOURCES + [
+        "//:libmoeroute.so",
         "//proto:routing.proto",
         "//server:moeroute-server",
     ],
     outs = ["site/" + file for file in SOURCES] + [
+        "site/moeroute/lib/libmoeroute.so",
         "site/moeroute/routing.proto",
         "site/moeroute/moeroute-server",
     ],

@@ -20,7 +20,7 @@ bool CheckCycle(const Balanced& op, Checker& check) {
 }
 
 void LowerCycle(const Balanced& op, SelectArgs& args) {
-  args.source = Source::kBalanced;
+  args.mode = SelectMode::kBalanced;
   args.experts = Narrow(op.num_experts);
   args.topk = Narrow(op.topk);
   args.pool_per_rank = Narrow(op.topn_per_rank);

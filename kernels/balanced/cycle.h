@@ -5,7 +5,7 @@
 
 #include "kernels/balanced/balanced.h"
 #include "kernels/checker.h"
-#include "kernels/pipeline.h"
+#include "kernels/select/stage.h"
 
 namespace moeroute::kernels {
 

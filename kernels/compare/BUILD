@@ -18,9 +18,10 @@ cc_library(
     name = "compare",
     srcs = ["compare.cc"],
     hdrs = ["compare.h"],
-    visibility = ["//client/python:__pkg__"],
+    visibility = ["//:__pkg__"],
     deps = [
         ":cuda",
         "//kernels/engine",
     ],
+    alwayslink = True,  # Into //:libmoeroute.so.
 )

@@ -5,7 +5,7 @@
 #include "kernels/compare/verdict_cuda.h"
 #include "kernels/cuda/runtime.h"
 #include "kernels/engine/call.h"
-#include "kernels/pipeline.h"
+#include "kernels/select/stage.h"
 
 namespace moeroute::kernels {
 namespace {
@@ -45,7 +45,7 @@ absl::Status Compare(const Route& ours, const Tensor& weights, const Tensor& ids
   RETURN_IF_ERROR(Check(ours, weights, ids, counts));
   Pipeline pipeline;
   Lower(ours, pipeline);
-  const CompareArgs args = {*pipeline.select, FloatsOf(weights), IntegersOf(ids),
+  const CompareArgs args = {pipeline.Find<SelectStage>()->args, FloatsOf(weights), IntegersOf(ids),
                             RoundingOf(ours.logits.dtype), counts.as<int64_t>()};
   if (counts.device.is_cuda()) {
     return OnDevice(counts.device,

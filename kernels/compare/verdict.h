@@ -121,7 +121,7 @@ class RaisedKeys {
 // Quick for a row with our experts, and slow for the rare one without.
 MOEROUTE_SHARED Likeness LikenessOf(const CompareArgs& args, int32_t row, uint32_t faults) {
   if (MOEROUTE_MOSTLY(faults == 0)) return kEqual;
-  const bool ranked = args.ours.source == Source::kRanked;
+  const bool ranked = args.ours.mode == SelectMode::kRanked;
   return (faults & kOtherExpert) != 0 && ranked && RaisedKeys(args, row).ChooseTheirs()
              ? kTied
              : kDifferent;

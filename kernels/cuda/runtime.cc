@@ -130,6 +130,25 @@ absl::Status RefuseCapture(Device device, Stream stream, std::string_view what) 
   });
 }
 
+absl::Status KeepInGraph(Device device, Stream stream,
+                         absl::FunctionRef<std::shared_ptr<void>()> object) {
+  if (!device.is_cuda()) return absl::OkStatus();
+  const DeviceScope scope(device);
+  constexpr std::string_view kDoing = "giving a graph its memory";
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  cudaGraph_t graph = nullptr;
+  RETURN_IF_ERROR(CudaStatus(cudaStreamGetCaptureInfo(stream, &status, nullptr, &graph), kDoing));
+  if (status != cudaStreamCaptureStatusActive) return absl::OkStatus();
+  using Kept = std::shared_ptr<void>;
+  cudaUserObject_t kept = nullptr;
+  RETURN_IF_ERROR(
+      CudaStatus(cudaUserObjectCreate(
+                     &kept, new Kept(object()), [](void* held) { delete static_cast<Kept*>(held); },
+                     1, cudaUserObjectNoDestructorSync),
+                 kDoing));
+  return CudaStatus(cudaGraphRetainUserObject(graph, kept, 1, cudaGraphUserObjectMove), kDoing);
+}
+
 absl::Status Synchronize(Device device, Stream stream) {
   if (!device.is_cuda()) return absl::OkStatus();
   return OnDevice(device,

@@ -1,6 +1,8 @@
 // CUDA calls as statuses. Nothing here needs a driver until it is called for a GPU.
 #pragma once
 
+#include <absl/functional/function_ref.h>
+
 #include <memory>
 #include <string>
 #include <string_view>
@@ -65,6 +67,11 @@ absl::StatusOr<std::shared_ptr<CUstream_st>> NewStream(Device device,
                                                        Priority priority = Priority::kUsual);
 // Fails if `stream` is being captured into a graph; `what` is the thing that cannot be.
 absl::Status RefuseCapture(Device device, Stream stream, std::string_view what);
+// If `stream` is being captured, its graph and all copies of that hold what `object` gives. It is
+// dropped on a thread of CUDA's, which must make no CUDA call.
+absl::Status KeepInGraph(Device device, Stream stream,
+                         absl::FunctionRef<std::shared_ptr<void>()> object);
+
 // Waits for `stream`. Does nothing for the CPU.
 absl::Status Synchronize(Device device, Stream stream);
 

@@ -1,7 +1,7 @@
 #include "kernels/checker.h"
 #include "kernels/dispatch/dispatch.h"
 #include "kernels/fields.h"
-#include "kernels/pipeline.h"
+#include "kernels/group/stage.h"
 #include "kernels/size_limits.h"
 
 namespace moeroute::kernels {

@@ -17,18 +17,7 @@ cc_library(
     visibility = ["//:kernels_and_above"],
     deps = [
         "//kernels/config",
-        "//kernels/cuda:runtime",
-        "//kernels/gate:cpu",
-        "//kernels/gate:cuda",
-        "//kernels/group:cpu",
-        "//kernels/group:cuda",
         "//kernels/rebalance",
         "//kernels/route",
-        "//kernels/route:fused_cuda",
-        "//kernels/select:cpu",
-        "//kernels/select:cuda",
-        "//kernels/select:unusual_cuda",
-        "//kernels/spread:cpu",
-        "//kernels/spread:cuda",
     ],
 )

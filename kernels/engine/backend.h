@@ -17,6 +17,13 @@ using ScratchLender = absl::FunctionRef<absl::StatusOr<std::shared_ptr<void>>(si
 // Changes what a call was lowered to.
 using PipelineEdit = void (*)(Pipeline&);
 
+struct RunOptions {
+  Stream stream = nullptr;
+  std::optional<ScratchLender> lend;  // By default a GPU's back end has memory of its own.
+  PipelineEdit edit = nullptr;
+  LaneControls lane;
+};
+
 // A device's way of running calls. There is one for each, for the life of the process. Thread-safe.
 class Backend {
  public:
@@ -32,22 +39,16 @@ class Backend {
 
   // Runs a call that PrepareCall() has accepted. On a GPU, OK means queued, unless some tensor is
   // in host memory: then the call is complete.
-  virtual absl::Status Run(Operator& op, Stream stream) = 0;
-  // The same with the caller's temporary memory, if the device wants any. `edit` may be null.
-  virtual absl::Status RunIn(ScratchLender lend, PipelineEdit edit, Operator& op, Stream stream);
-
+  virtual absl::Status Run(Operator& op, const RunOptions& options) = 0;
   // Runs what PipelineOf() gave. On a GPU, OK means queued.
-  virtual absl::Status Launch(Pipeline pipeline, Stream stream) = 0;
-  virtual absl::Status LaunchIn(ScratchLender /*lend*/, const Pipeline& pipeline, Stream stream) {
-    return Launch(pipeline, stream);
-  }
+  virtual absl::Status Launch(const Pipeline& pipeline, const RunOptions& options) = 0;
 
   // A copy of a host tensor on this device. Waits for no caller's stream, so it works under
   // capture.
   virtual absl::StatusOr<Tensor> Upload(const Tensor& from) = 0;
 
   // Lowers a call whose tensors are all on this device, and makes the tables that it needs.
-  absl::StatusOr<Pipeline> PipelineOf(const Operator& op);
+  absl::StatusOr<Pipeline> PipelineOf(const Operator& op, PipelineEdit edit);
 
  protected:
   Backend() = default;

@@ -6,17 +6,11 @@
 #include "kernels/engine/call.h"
 #include "kernels/engine/scratch.h"
 #include "kernels/engine/tensor_memory.h"
-#include "kernels/gate/product_cuda.h"
-#include "kernels/group/group_cuda.h"
-#include "kernels/route/fused_cuda.h"
-#include "kernels/select/select_cuda.h"
-#include "kernels/select/unusual_cuda.h"
-#include "kernels/spread/spread_cuda.h"
 
 namespace moeroute::kernels {
 namespace {
 
-constexpr std::string_view kLaunching = "launching a kernel";
+constexpr size_t Aligned(size_t bytes) { return CeilDiv<size_t>(bytes, 256) * 256; }
 
 class CudaBackend : public Backend {
  public:
@@ -24,38 +18,41 @@ class CudaBackend : public Backend {
 
   absl::Status Open() {
     ASSIGN_OR_RETURN(gpu_, InfoOf(device_));
-    for (const auto load : {LoadGateKernels, LoadSelectKernels, LoadUnusualKernel,
-                            LoadSpreadKernels, LoadGroupKernels, LoadFusedKernels}) {
-      RETURN_IF_ERROR(CudaStatus(load(gpu_), "loading the kernels"));
-    }
-    return scratch_.Open(device_.cuda_ordinal);
+    for (const KernelLoader* each = KernelLoader::first; each != nullptr; each = each->next)
+      RETURN_IF_ERROR(CudaStatus(each->load(gpu_), "loading the kernels"));
+    return scratch_.Open(device_);
   }
 
-  absl::Status Run(Operator& op, Stream stream) override {
-    return RunIn([&](size_t bytes) { return scratch_.Take(bytes, stream); }, nullptr, op, stream);
-  }
-
-  absl::Status RunIn(ScratchLender lend, PipelineEdit edit, Operator& op, Stream stream) override {
-    if (std::holds_alternative<Rebalance>(op)) return RunOnHost(op, stream);
+  absl::Status Run(Operator& op, const RunOptions& options) override {
+    Stream stream = options.stream;
+    ASSIGN_OR_RETURN(const Pipeline pipeline, PipelineOf(op, options.edit));
+    if (!std::ranges::all_of(pipeline.stages(), &Stage::HasKernel)) return RunOnHost(op, options);
     const FieldList tensors = FieldsOf(op).GivenTensors();
     const auto* on_host = std::ranges::find_if(tensors, NeedsStaging);
+    if (on_host == tensors.end()) return Launch(pipeline, options);
     return OnDevice(device_, [&] {
-      if (on_host == tensors.end()) return LaunchCall(lend, edit, op, stream);
       RETURN_IF_ERROR(RefuseCapture(
           device_, stream, absl::StrCat("a call with ", on_host->name, " in host memory")));
       // Wait even after a failure: queued copies still use the caller's memory.
-      absl::Status status = LaunchStaged(lend, edit, op, stream);
+      absl::Status status = LaunchStaged(op, options);
       status.Update(Synchronize(device_, stream));
       return status;
     });
   }
 
-  absl::Status Launch(Pipeline pipeline, Stream stream) override {
-    return LaunchIn([&](size_t bytes) { return scratch_.Take(bytes, stream); }, pipeline, stream);
-  }
-
-  absl::Status LaunchIn(ScratchLender lend, const Pipeline& pipeline, Stream stream) override {
-    return OnDevice(device_, [&] { return LaunchStages(pipeline, stream, lend); });
+  absl::Status Launch(const Pipeline& pipeline, const RunOptions& options) override {
+    const DeviceScope scope(device_);
+    RETURN_IF_ERROR(scope.status());
+    // The stages' scratch is one block, which a fused kernel may not need at all.
+    std::shared_ptr<void> block;
+    size_t used = 0;
+    const auto allocate = [&](size_t bytes) -> absl::StatusOr<void*> {
+      if (block == nullptr) {
+        ASSIGN_OR_RETURN(block, Borrow(ScratchBytes(pipeline.stages()), options));
+      }
+      return static_cast<char*>(block.get()) + std::exchange(used, used + Aligned(bytes));
+    };
+    return pipeline.Run(&Stage::Launch, {allocate, options.lane, {gpu_, options.stream}});
   }
 
   absl::StatusOr<Tensor> Upload(const Tensor& from) override {
@@ -68,67 +65,26 @@ class CudaBackend : public Backend {
     return !field.tensor().device.is_cuda() && field.tensor().size() > 0;
   }
 
-  absl::Status LaunchCall(ScratchLender lend, PipelineEdit edit, const Operator& op,
-                          Stream stream) {
-    ASSIGN_OR_RETURN(Pipeline pipeline, PipelineOf(op));
-    if (edit != nullptr) edit(pipeline);
-    return LaunchStages(pipeline, stream, lend);
+  static size_t ScratchBytes(Stages stages) {
+    size_t bytes = 0;
+    for (size_t i = 0; i < stages.size(); ++i)
+      bytes += Aligned(stages[i]->ScratchBytes(stages.subspan(i + 1)));
+    return bytes;
   }
 
-  // The ids' copy comes first in it, then the logits, and then what each later stage needs.
-  struct ScratchLayout {
-    explicit ScratchLayout(const Pipeline& pipeline)
-        : logits(CeilDiv<size_t>(pipeline.CopiedIds(), 64) * 256),
-          groups(logits + CeilDiv<size_t>(pipeline.PrivateLogits(), 64) * 256),
-          bytes(groups + (pipeline.spread ? SpreadScratchBytes(*pipeline.spread) : 0)) {
-      for (const GroupArgs& stage : pipeline.groups)
-        bytes = std::max(bytes, groups + GroupScratchBytes(stage));
-    }
-
-    size_t logits;
-    size_t groups;
-    size_t bytes;
-  };
-
-  absl::Status LaunchStages(Pipeline pipeline, Stream stream, ScratchLender lend) {
-    const Queue queue = {gpu_, stream};
-    const ScratchLayout layout(pipeline);
-    std::shared_ptr<void> scratch;
-    if (pipeline.PrivateLogits() > 0) {
-      ASSIGN_OR_RETURN(scratch, lend(layout.bytes));
-      pipeline.KeepLogitsIn(
-          reinterpret_cast<float*>(static_cast<char*>(scratch.get()) + layout.logits));
-    }
-    if (pipeline.gate) RETURN_IF_ERROR(CudaStatus(LaunchGate(*pipeline.gate, queue), kLaunching));
-    if (pipeline.CopiedIds() > 0 && pipeline.MayFuse()) {
-      const std::optional<cudaError_t> fused =
-          TryLaunchFused(*pipeline.select, pipeline.groups, queue);
-      if (fused) return CudaStatus(*fused, kLaunching);
-    }
-    if (scratch == nullptr && layout.bytes > 0) {
-      ASSIGN_OR_RETURN(scratch, lend(layout.bytes));
-    }
-    if (pipeline.select) {
-      int32_t* id_copy = pipeline.GroupFrom(static_cast<int32_t*>(scratch.get()));
-      const auto launch = IsUnusual(*pipeline.select) ? LaunchUnusual : LaunchSelect;
-      RETURN_IF_ERROR(CudaStatus(launch(*pipeline.select, id_copy, queue), kLaunching));
-    }
-    char* const room = static_cast<char*>(scratch.get()) + layout.groups;
-    if (pipeline.spread)
-      RETURN_IF_ERROR(CudaStatus(LaunchSpread(*pipeline.spread, room, queue), kLaunching));
-    for (const GroupArgs& stage : pipeline.groups)
-      RETURN_IF_ERROR(CudaStatus(LaunchGroup(stage, room, queue), kLaunching));
-    return absl::OkStatus();
+  absl::StatusOr<std::shared_ptr<void>> Borrow(size_t bytes, const RunOptions& options) {
+    return options.lend ? (*options.lend)(bytes) : scratch_.Take(bytes, options.stream);
   }
 
   // Runs on GPU copies of the tensors that are in host memory.
-  absl::Status LaunchStaged(ScratchLender lend, PipelineEdit edit, Operator op, Stream stream) {
+  absl::Status LaunchStaged(Operator op, const RunOptions& options) {
+    Stream stream = options.stream;
     FieldList staged = FieldsOf(op).GivenTensors();
     staged.erase(std::remove_if(staged.begin(), staged.end(), std::not_fn(NeedsStaging)),
                  staged.end());
     size_t bytes = 0;
     for (const Field& field : staged) bytes += SlotBytes(field.tensor());
-    ASSIGN_OR_RETURN(const std::shared_ptr<void> memory, lend(bytes));
+    ASSIGN_OR_RETURN(const std::shared_ptr<void> memory, Borrow(bytes, options));
     auto* next = static_cast<char*>(memory.get());
     std::vector<std::pair<Tensor, Tensor>> outputs;
     for (const Field& field : staged) {
@@ -140,13 +96,15 @@ class CudaBackend : public Backend {
         RETURN_IF_ERROR(Copy(host, field.tensor(), stream));
       }
     }
-    RETURN_IF_ERROR(LaunchCall(lend, edit, op, stream));
+    ASSIGN_OR_RETURN(const Pipeline pipeline, PipelineOf(op, options.edit));
+    RETURN_IF_ERROR(Launch(pipeline, options));
     for (const auto& [copy, host] : outputs) RETURN_IF_ERROR(Copy(copy, host, stream));
     return absl::OkStatus();
   }
 
   // Runs on the CPU, with host copies of the tensors that are on the GPU.
-  absl::Status RunOnHost(Operator op, Stream stream) {
+  absl::Status RunOnHost(Operator op, const RunOptions& options) {
+    Stream stream = options.stream;
     RETURN_IF_ERROR(RefuseCapture(device_, stream, NameOfOperator(op)));
     std::vector<std::pair<Tensor, Tensor>> outputs;
     for (const Field& field : FieldsOf(op).GivenTensors()) {
@@ -158,7 +116,7 @@ class CudaBackend : public Backend {
       if (is_output) outputs.emplace_back(field.tensor(), given);
     }
     ASSIGN_OR_RETURN(Backend* const cpu, For(Device::Cpu()));
-    absl::Status status = cpu->Run(op, stream);
+    absl::Status status = cpu->Run(op, options);
     for (const auto& [copy, given] : outputs) {
       if (status.ok()) status = Copy(copy, given, stream);
     }

@@ -16,10 +16,11 @@ bool IsFixed(const Field& field) {
   return field.role == Role::kParameter && field.name != "num_tokens";
 }
 
-absl::Status CheckInput(const Field& given, const Tensor& planned) {
+absl::Status CheckInput(const Field& given, const Field& own) {
+  const Tensor& planned = own.tensor();
   const Tensor& tensor = given.tensor();
-  // Vectors (masks and token ids) may be of any dtype that the operator takes.
-  if (!tensor.given() || planned.rank != 2 ||
+  // Vectors (masks and token ids) and optional inputs may be of any dtype that the operator takes.
+  if (!tensor.given() || planned.rank != 2 || own.optional_dtype != DType::kNone ||
       (tensor.dtype == planned.dtype && tensor.columns() == planned.columns())) {
     return absl::OkStatus();
   }
@@ -53,11 +54,13 @@ absl::StatusOr<Tensor> PackConstants(Operator& op) {
 
 }  // namespace
 
-Plan::Plan(Operator prototype)
+Plan::Plan(Operator prototype, PipelineEdit edit)
     : prototype_(std::move(prototype)),
-      has_gate_(FieldsOf(prototype_).GivenTensors().Find("gate_weight") != nullptr) {}
+      has_gate_(FieldsOf(prototype_).GivenTensors().Find("gate_weight") != nullptr),
+      edit_(edit) {}
 
-absl::StatusOr<std::shared_ptr<Plan>> Plan::Create(Operator prototype, Stream stream) {
+absl::StatusOr<std::shared_ptr<Plan>> Plan::Create(Operator prototype, Stream stream,
+                                                   PipelineEdit edit) {
   RETURN_IF_ERROR(PlaceInOrder(prototype));
   const FieldList tensors = FieldsOf(prototype).GivenTensors();
   RETURN_IF_ERROR(CheckCall(prototype, tensors, Checker::Tables::kTrust).status());
@@ -74,7 +77,7 @@ absl::StatusOr<std::shared_ptr<Plan>> Plan::Create(Operator prototype, Stream st
   }
   RETURN_IF_ERROR(CheckTables(prototype));
   RETURN_IF_ERROR(FitReplicas(prototype, PlannedWidth(prototype)));
-  return std::shared_ptr<Plan>(new Plan(std::move(prototype)));
+  return std::shared_ptr<Plan>(new Plan(std::move(prototype), edit));
 }
 
 int64_t Plan::ConstantBytes(Operator prototype) {
@@ -119,7 +122,7 @@ absl::Status Plan::BindLocked(Operator& call) {
     if (field.role == Role::kConstant || IsFixed(field)) {
       field.Assign(planned[i]);
     } else if (field.role != Role::kParameter) {
-      RETURN_IF_ERROR(CheckInput(field, planned[i].tensor()));
+      RETURN_IF_ERROR(CheckInput(field, planned[i]));
     }
   }
   return absl::OkStatus();
@@ -153,30 +156,25 @@ absl::StatusOr<Device> Plan::Prepare(Operator& call, const CallOptions& options)
   return device;
 }
 
-absl::Status Plan::Run(Operator& call, const CallOptions& options, bool wait) {
+absl::StatusOr<Device> Plan::Run(Operator& call, const CallOptions& options, bool wait) {
   const std::shared_lock lock(mutex_);
   RETURN_IF_ERROR(BindLocked(call));
   ASSIGN_OR_RETURN(const Device device, Prepare(call, options));
   ASSIGN_OR_RETURN(Backend* const backend, Backend::For(device));
-  RETURN_IF_ERROR(backend->Run(call, options.stream));
-  return wait ? Synchronize(device, options.stream) : absl::OkStatus();
+  RETURN_IF_ERROR(backend->Run(call, {.stream = options.stream, .edit = edit_}));
+  if (wait) RETURN_IF_ERROR(Synchronize(device, options.stream));
+  return device;
 }
 
 absl::Status Plan::LowerLocked(const Route& call, LoweredCall& lowered) {
-  if (lowered.version != version_) {
-    Operator bound = call;
-    RETURN_IF_ERROR(BindLocked(bound));
-    if (lowered.block_size) std::get<Route>(bound).block_size = *lowered.block_size;
-    ASSIGN_OR_RETURN(const Device device, Prepare(bound, {}));
-    ASSIGN_OR_RETURN(lowered.backend, Backend::For(device));
-    ASSIGN_OR_RETURN(lowered.pipeline, lowered.backend->PipelineOf(bound));
-    lowered.version = version_;
-  }
-  if (lowered.pipeline.select) {
-    lowered.pipeline.select->row_numbers = lowered.row_numbers;
-    lowered.pipeline.select->live_rows = lowered.live_rows;
-  }
-  lowered.pipeline.RunOnlyIf(lowered.only_if);
+  if (lowered.version == version_) return absl::OkStatus();
+  Operator bound = call;
+  RETURN_IF_ERROR(BindLocked(bound));
+  if (lowered.block_size) std::get<Route>(bound).block_size = *lowered.block_size;
+  ASSIGN_OR_RETURN(const Device device, Prepare(bound, {}));
+  ASSIGN_OR_RETURN(lowered.backend, Backend::For(device));
+  ASSIGN_OR_RETURN(lowered.pipeline, lowered.backend->PipelineOf(bound, edit_));
+  lowered.version = version_;
   return absl::OkStatus();
 }
 
@@ -185,12 +183,10 @@ absl::Status Plan::Lower(const Route& call, LoweredCall& lowered) {
   return LowerLocked(call, lowered);
 }
 
-absl::Status Plan::Repeat(const Route& call, LoweredCall& lowered, Stream stream,
-                          std::optional<ScratchLender> lend) {
+absl::Status Plan::Repeat(const Route& call, LoweredCall& lowered, const RunOptions& options) {
   const std::shared_lock lock(mutex_);
   RETURN_IF_ERROR(LowerLocked(call, lowered));
-  return lend ? lowered.backend->LaunchIn(*lend, lowered.pipeline, stream)
-              : lowered.backend->Launch(lowered.pipeline, stream);
+  return lowered.backend->Launch(lowered.pipeline, options);
 }
 
 absl::Status Plan::LoadOnto(Device device) {
@@ -202,7 +198,7 @@ absl::Status Plan::LoadOnto(Device device) {
   RETURN_IF_ERROR(PrepareCall(call, {.allocate = shape_only}, Checker::Tables::kTrust).status());
   RETURN_IF_ERROR(UseCopies(device, call));
   ASSIGN_OR_RETURN(Backend* const backend, Backend::For(device));
-  return backend->PipelineOf(call).status();
+  return backend->PipelineOf(call, edit_).status();
 }
 
 absl::Status Plan::Update(Operator changes, Stream stream, const Streams& streams) {

@@ -13,10 +13,6 @@ namespace moeroute::kernels {
 
 // What a plan keeps of a call that is repeated.
 struct LoweredCall {
-  // Its user's, as in SelectArgs. They may change from one run to the next.
-  const int32_t* row_numbers = nullptr;
-  const int32_t* live_rows = nullptr;
-  const int32_t* only_if = nullptr;
   std::optional<int64_t> block_size;  // In place of the plan's, from the first run on.
 
   uint64_t version = 0;
@@ -29,7 +25,8 @@ class Plan {
  public:
   // `prototype` is a valid call; its inputs may have no rows. Its constants are copied. Of its
   // inputs only the dtypes and column counts are kept.
-  static absl::StatusOr<std::shared_ptr<Plan>> Create(Operator prototype, Stream stream);
+  static absl::StatusOr<std::shared_ptr<Plan>> Create(Operator prototype, Stream stream,
+                                                      PipelineEdit edit = nullptr);
   // What that would keep.
   static int64_t ConstantBytes(Operator prototype);
 
@@ -37,13 +34,13 @@ class Plan {
   // leaves all parameters at their defaults or repeats the plan's, and has no constants.
   absl::Status Bind(Operator& call);
 
-  // Binds and runs. With `wait`, no update on another stream can come while the call is queued.
-  absl::Status Run(Operator& call, const CallOptions& options, bool wait = false);
+  // Binds and runs, and says on which device. With `wait`, no update on another stream can come
+  // while the call is queued.
+  absl::StatusOr<Device> Run(Operator& call, const CallOptions& options, bool wait = false);
 
   // Runs a call that has all its tensors, on one device. It is checked and lowered into `lowered`
   // only the first time, and after an update.
-  absl::Status Repeat(const Route& call, LoweredCall& lowered, Stream stream,
-                      std::optional<ScratchLender> lend);
+  absl::Status Repeat(const Route& call, LoweredCall& lowered, const RunOptions& options);
   // The same without running it, for a GPU: there the constants keep their addresses, so the
   // pipeline outlasts updates.
   absl::Status Lower(const Route& call, LoweredCall& lowered);
@@ -65,7 +62,7 @@ class Plan {
   Operator Constants();
 
  private:
-  explicit Plan(Operator prototype);
+  Plan(Operator prototype, PipelineEdit edit);
 
   absl::Status CheckParameters(Operator& call);
   absl::Status BindLocked(Operator& call);
@@ -78,6 +75,7 @@ class Plan {
   std::shared_mutex mutex_;  // Runs share it; an update does not.
   Operator prototype_;
   const bool has_gate_;
+  const PipelineEdit edit_;
   uint64_t version_ = 1;  // Of its constants.
   std::mutex copies_mutex_;
   absl::flat_hash_map<int, Tensor> copies_;  // By GPU: all the constants, one after another.

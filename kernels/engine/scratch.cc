@@ -12,9 +12,10 @@ constexpr std::string_view kDoing = "allocating scratch memory";
 
 }  // namespace
 
-absl::Status ScratchPool::Open(int ordinal) {
+absl::Status ScratchPool::Open(Device gpu) {
+  device_ = gpu;
   const cudaMemPoolProps properties = {.allocType = cudaMemAllocationTypePinned,
-                                       .location = {cudaMemLocationTypeDevice, ordinal}};
+                                       .location = {cudaMemLocationTypeDevice, gpu.cuda_ordinal}};
   RETURN_IF_ERROR(CudaStatus(cudaMemPoolCreate(&pool_, &properties), kDoing));
   uint64_t kept_bytes = 64 << 20;
   return CudaStatus(cudaMemPoolSetAttribute(pool_, cudaMemPoolAttrReleaseThreshold, &kept_bytes),
@@ -25,11 +26,11 @@ absl::StatusOr<std::shared_ptr<void>> ScratchPool::Take(size_t bytes, cudaStream
   if (bytes == 0) return nullptr;
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   unsigned long long capture = 0;
-  cudaGraph_t graph = nullptr;
-  RETURN_IF_ERROR(CudaStatus(cudaStreamGetCaptureInfo(stream, &status, &capture, &graph), kDoing));
+
+  RETURN_IF_ERROR(CudaStatus(cudaStreamGetCaptureInfo(stream, &status, &capture), kDoing));
   void* data = nullptr;
   if (status == cudaStreamCaptureStatusActive) {
-    ASSIGN_OR_RETURN(data, TakeForGraph(bytes, stream, capture, graph));
+    ASSIGN_OR_RETURN(data, TakeForGraph(bytes, stream, capture));
     return std::shared_ptr<void>(std::shared_ptr<void>(), data);
   }
   RETURN_IF_ERROR(CudaStatus(cudaMallocFromPoolAsync(&data, bytes, pool_, stream), kDoing));
@@ -37,7 +38,7 @@ absl::StatusOr<std::shared_ptr<void>> ScratchPool::Take(size_t bytes, cudaStream
 }
 
 absl::StatusOr<void*> ScratchPool::TakeForGraph(size_t bytes, cudaStream_t stream,
-                                                unsigned long long capture, cudaGraph_t graph) {
+                                                unsigned long long capture) {
   bytes = std::bit_ceil(bytes);
   // No CUDA call is made under the lock, which CUDA's callback takes.
   std::unique_lock lock(mutex_);
@@ -55,24 +56,19 @@ absl::StatusOr<void*> ScratchPool::TakeForGraph(size_t bytes, cudaStream_t strea
     void* data = nullptr;
     RETURN_IF_ERROR(CudaStatus(cudaMalloc(&data, bytes), kDoing));
     lock.lock();
-    block = graph_blocks_.insert(graph_blocks_.end(), {this, data, bytes});
+    block = graph_blocks_.insert(graph_blocks_.end(), {data, bytes});
   }
   block->in_use = true;
   block->capture = capture;
   block->stream = stream;
   lock.unlock();
 
-  const auto give_back = [](void* address) {
-    auto* returned = static_cast<GraphBlock*>(address);
-    const std::lock_guard guard(returned->pool->mutex_);
+  const auto give_back = [this](GraphBlock* returned) {
+    const std::lock_guard guard(mutex_);
     returned->in_use = false;
   };
-  cudaUserObject_t object = nullptr;
-  RETURN_IF_ERROR(CudaStatus(
-      cudaUserObjectCreate(&object, &*block, give_back, 1, cudaUserObjectNoDestructorSync),
-      kDoing));
   RETURN_IF_ERROR(
-      CudaStatus(cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove), kDoing));
+      KeepInGraph(device_, stream, [&] { return std::shared_ptr<void>(&*block, give_back); }));
   return block->data;
 }
 

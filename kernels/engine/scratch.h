@@ -8,12 +8,14 @@
 #include <memory>
 #include <mutex>
 
+#include "kernels/tensor.h"
+
 namespace moeroute::kernels {
 
 // One GPU's temporary memory. Use it with that GPU current, and never destroy it: graphs call back.
 class ScratchPool {
  public:
-  absl::Status Open(int ordinal);
+  absl::Status Open(Device gpu);
 
   // Memory for work that is queued on `stream` before the result is dropped. Under capture a
   // stream has one such block at a time.
@@ -23,7 +25,6 @@ class ScratchPool {
   // A graph gets plain memory, for as long as it or any copy of it lives. Allocation nodes would
   // cost microseconds on each replay, and keep one kernel from starting under the last.
   struct GraphBlock {
-    ScratchPool* pool;
     void* data;
     size_t bytes;
     bool in_use = false;
@@ -31,9 +32,9 @@ class ScratchPool {
     cudaStream_t stream = nullptr;
   };
 
-  absl::StatusOr<void*> TakeForGraph(size_t bytes, cudaStream_t stream, unsigned long long capture,
-                                     cudaGraph_t graph);
+  absl::StatusOr<void*> TakeForGraph(size_t bytes, cudaStream_t stream, unsigned long long capture);
 
+  Device device_;
   cudaMemPool_t pool_ = nullptr;
   std::mutex mutex_;
   std::list<GraphBlock> graph_blocks_;

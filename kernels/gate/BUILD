@@ -13,7 +13,10 @@ cc_library(
     name = "gate",
     srcs = ["gate.cc"],
     hdrs = ["gate.h"],
-    deps = ["//kernels:operator_kit"],
+    deps = [
+        ":stage",
+        "//kernels:operator_kit",
+    ],
 )
 
 cc_library(
@@ -51,4 +54,16 @@ cuda_library(
     hdrs = ["hopper_cuda.h"],
     gencode = ["arch=compute_90a,code=sm_90a"],
     deps = [":tiles"],
+)
+
+cc_library(
+    name = "stage",
+    srcs = ["stage.cc"],
+    hdrs = ["stage.h"],
+    visibility = ["//:kernels_and_above"],
+    deps = [
+        ":cpu",
+        ":cuda",
+        "//kernels/select:stage",
+    ],
 )

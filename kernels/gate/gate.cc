@@ -2,7 +2,7 @@
 
 #include "kernels/checker.h"
 #include "kernels/fields.h"
-#include "kernels/pipeline.h"
+#include "kernels/gate/stage.h"
 #include "kernels/size_limits.h"
 
 namespace moeroute::kernels {
@@ -44,14 +44,14 @@ void Validate(const Gate& op, Checker& check) {
 }
 
 void Lower(const Gate& op, Pipeline& pipeline) {
-  pipeline.gate = {.rows = Narrow(op.hidden_states.rows()),
-                   .experts = Narrow(op.gate_weight.rows()),
-                   .hidden = Narrow(op.gate_weight.columns()),
-                   .states = FloatsOf(op.hidden_states),
-                   .states_stride = op.hidden_states.stride(),
-                   .weight = FloatsOf(op.gate_weight),
-                   .bias = FloatsOf(op.gate_bias),
-                   .logits = op.out.logits.as<float>()};
+  pipeline.Add<GateStage>().args = {.rows = Narrow(op.hidden_states.rows()),
+                                    .experts = Narrow(op.gate_weight.rows()),
+                                    .hidden = Narrow(op.gate_weight.columns()),
+                                    .states = FloatsOf(op.hidden_states),
+                                    .states_stride = op.hidden_states.stride(),
+                                    .weight = FloatsOf(op.gate_weight),
+                                    .bias = FloatsOf(op.gate_bias),
+                                    .logits = op.out.logits.as<float>()};
 }
 
 }  // namespace moeroute::kernels

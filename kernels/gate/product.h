@@ -24,7 +24,7 @@ MOEROUTE_SHARED void WriteLogit(const GateArgs& args, int32_t row, int32_t exper
   if (row >= args.rows || expert >= args.experts) return;
   if (args.bias.data != nullptr) sum += args.bias[expert];
   // Which NaN comes out of a sum depends on the order of its operands.
-  args.logits[row * args.experts + expert] = sum == sum ? sum : BitsAs<float>(0x7FC00000);
+  args.logits[row * args.experts + expert] = WithPlainNan(sum);
 }
 
 }  // namespace moeroute::kernels

@@ -36,3 +36,15 @@ cuda_library(
     hdrs = ["group_cuda.h"],
     deps = [":block_group"],
 )
+
+cc_library(
+    name = "stage",
+    srcs = ["stage.cc"],
+    hdrs = ["stage.h"],
+    visibility = ["//:kernels_and_above"],
+    deps = [
+        ":cpu",
+        ":cuda",
+        "//kernels:pipeline",
+    ],
+)

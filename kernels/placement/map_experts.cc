@@ -2,8 +2,10 @@
 #include <utility>
 
 #include "kernels/fields.h"
+#include "kernels/group/stage.h"
 #include "kernels/placement/stages.h"
 #include "kernels/size_limits.h"
+#include "kernels/spread/stage.h"
 
 namespace moeroute::kernels {
 namespace {
@@ -62,20 +64,21 @@ bool CheckReplicas(const MapExperts& op, Checker& check) {
 }
 
 void LowerReplicas(const MapExperts& op, Pipeline& pipeline) {
-  SelectArgs& args = *pipeline.select;
+  SelectArgs& args = pipeline.Find<SelectStage>()->args;
   if (op.replica_choice == ReplicaChoice::kLeastLoaded) {
-    pipeline.spread = {.ids = args.ids,
-                       .routes = args.rows * args.columns,
-                       .columns = Divisor(args.columns),
-                       .topk = args.topk,
-                       .experts = args.experts,
-                       .replica_map = IntegersOf(op.logical_to_physical_map),
-                       .replica_count = IntegersOf(op.logical_replica_count),
-                       .max_replicas = Narrow(op.logical_to_physical_map.columns()),
-                       .slots = Narrow(op.num_physical_experts),
-                       .rank_count = Narrow(op.ep_size),
-                       .ranks = Partition(op.num_physical_experts, op.ep_size),
-                       .shared_per_rank = std::exchange(args.shared_per_rank, false)};
+    pipeline.Add<SpreadStage>().args = {
+        .ids = args.ids,
+        .routes = args.rows * args.columns,
+        .columns = Divisor(args.columns),
+        .topk = args.topk,
+        .experts = args.experts,
+        .replica_map = IntegersOf(op.logical_to_physical_map),
+        .replica_count = IntegersOf(op.logical_replica_count),
+        .max_replicas = Narrow(op.logical_to_physical_map.columns()),
+        .slots = Narrow(op.num_physical_experts),
+        .rank_count = Narrow(op.ep_size),
+        .ranks = Partition(op.num_physical_experts, op.ep_size),
+        .shared_per_rank = std::exchange(args.shared_per_rank, false)};
     return;
   }
   args.replica_map = IntegersOf(op.logical_to_physical_map);
@@ -108,7 +111,7 @@ void Validate(const MapExperts& op, Checker& check) {
 
 void Lower(const MapExperts& op, Pipeline& pipeline) {
   SelectArgs& args = AddSelect(pipeline, {}, op.out.ids, op.is_padding, op.live_rows);
-  args.source = Source::kGiven;
+  args.mode = SelectMode::kGiven;
   args.experts = Narrow(op.logical_to_physical_map.rows());
   args.topk = Narrow(op.topk_ids.columns());
   args.table = IntegersOf(op.topk_ids);

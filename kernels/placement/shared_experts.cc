@@ -59,7 +59,7 @@ void Validate(const AppendSharedExperts& op, Checker& check) {
 
 void Lower(const AppendSharedExperts& op, Pipeline& pipeline) {
   SelectArgs& args = AddSelect(pipeline, op.out.weights, op.out.ids, op.is_padding, op.live_rows);
-  args.source = Source::kGiven;
+  args.mode = SelectMode::kGiven;
   args.experts = Narrow(op.num_experts);
   args.topk = Narrow(op.topk_ids.columns());
   args.table = IntegersOf(op.topk_ids);

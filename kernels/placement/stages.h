@@ -3,8 +3,8 @@
 #pragma once
 
 #include "kernels/checker.h"
-#include "kernels/pipeline.h"
 #include "kernels/placement/placement.h"
+#include "kernels/select/stage.h"
 
 namespace moeroute::kernels {
 

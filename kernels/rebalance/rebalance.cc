@@ -3,6 +3,7 @@
 #include "kernels/checker.h"
 #include "kernels/fields.h"
 #include "kernels/pipeline.h"
+#include "kernels/rebalance/planner.h"
 #include "kernels/size_limits.h"
 
 namespace moeroute::kernels {
@@ -54,6 +55,13 @@ bool CheckCurrent(const Rebalance& op, Checker& check) {
          check.Range("current's column count", current.columns(), 1, kMaxExperts);
 }
 
+struct RebalanceStage final : Stage {
+  absl::Status RunOnCpu(Execution& /*run*/) const override { return RebalanceOnCpu(op); }
+  bool HasKernel() const override { return false; }
+
+  Rebalance op;
+};
+
 }  // namespace
 
 void ListFields(Rebalance& op, FieldList& fields) {
@@ -86,6 +94,6 @@ void Validate(const Rebalance& op, Checker& check) {
   check.Output("out.moves", Tensor::Vector(DType::kInt32, layers));
 }
 
-void Lower(const Rebalance& op, Pipeline& pipeline) { pipeline.rebalance = &op; }
+void Lower(const Rebalance& op, Pipeline& pipeline) { pipeline.Add<RebalanceStage>().op = op; }
 
 }  // namespace moeroute::kernels

@@ -13,7 +13,7 @@ void ListFields(Route& op, FieldList& fields) {
   fields.RowMask("is_padding", op.is_padding);
   fields.Input("live_rows", op.live_rows);
   fields.Input("input_ids", op.input_ids);
-  fields.Input("replay_ids", op.replay_ids);
+  fields.RowIds("replay_ids", op.replay_ids, op.balanced ? 0 : op.config.topk);
   fields.Constant("expert_scale", op.expert_scale);
   fields.Constant("tid2eid", op.tid2eid);
   fields.Constant("logical_to_physical_map", op.logical_to_physical_map);

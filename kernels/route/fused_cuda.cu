@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(kMaxGroupWarps* kWarpSize)
   const int row = first_row + warp;
   typename T::Row selector(select, layout.row, shared, min(row, select.rows - 1));
   PrepareStage(grouper, Assuming<kPlain>(groups.stages[0]));  // While the logits load.
-  if (row < end_row) T::Write(select, selector, row, grouper.ids());
+  if (row < end_row) T::Write(select, selector, row, grouper.ids(), &layout.row);
   gather.AwaitOtherBlocks();
   gather.Run(grouper.ids(), routes, first_row * select.columns, end_row * select.columns, 0);
   GroupAll<kPlain>(grouper, groups, routes);
@@ -48,10 +48,9 @@ cudaError_t LoadFusedKernels(const GpuInfo& gpu) {
 std::optional<cudaError_t> TryLaunchFused(const SelectArgs& select, const GroupStages& groups,
                                           const Queue& queue) {
   const int blocks = queue.gpu.has_clusters && select.rows > kRowsForOneBlock ? kClusterBlocks : 1;
-  GroupStages local_groups = groups;
-  for (GroupArgs& stage : local_groups.stages) stage.only_if = nullptr;
+
   const auto layout =
-      FusedLayout::For(AsIfLocal(select), local_groups, queue.gpu, blocks, 0, kAllGatherBytes);
+      FusedLayout::For(AsIfLocal(select), groups, queue.gpu, blocks, 0, kAllGatherBytes);
   if (!layout) return std::nullopt;
   return WithTuning(layout->row.tuning, [&]<class T>(T) {
     return Launch(FusedKernelFor<T>(IsForLane(select)),

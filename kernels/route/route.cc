@@ -4,6 +4,7 @@
 #include "kernels/balanced/cycle.h"
 #include "kernels/dispatch/dispatch.h"
 #include "kernels/gate/gate.h"
+#include "kernels/group/stage.h"
 #include "kernels/placement/stages.h"
 #include "kernels/size_limits.h"
 #include "kernels/topk/selection.h"
@@ -197,10 +198,7 @@ void Lower(const Route& op, Pipeline& pipeline) {
   LowerSelection(SelectionOf(op, LogitsShape(op)), select);
   if (op.config.hash_routing) LowerHashTable(op.input_ids, op.tid2eid, select);
   select.expert_scale = FloatsOf(op.expert_scale);
-  if (op.replay_ids.given()) {
-    select.source = Source::kReplayed;
-    select.table = IntegersOf(op.replay_ids);
-  }
+  select.replay_ids = IntegersOf(op.replay_ids);
   const AppendSharedExperts shared = SharedOf(op);
   LowerShared(shared, select);
   if (op.balanced) {

@@ -68,3 +68,17 @@ cuda_library(
         ":weighing",
     ],
 )
+
+cc_library(
+    name = "stage",
+    srcs = ["stage.cc"],
+    hdrs = ["stage.h"],
+    visibility = ["//:kernels_and_above"],
+    deps = [
+        ":cpu",
+        ":cuda",
+        ":unusual_cuda",
+        "//kernels/group:stage",
+        "//kernels/route:fused_cuda",
+    ],
+)

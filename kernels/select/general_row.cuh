@@ -24,27 +24,33 @@ class GeneralRow {
   __device__ __forceinline__ void Write(const RowWriter& out) {
     if (!out.live() || !ReadsLogits(args_)) return ForSlots([&](int slot) { out.Unscored(slot); });
 
-    if (args_.source == Source::kHashed) {
-      ForSlots([&](int slot) {
-        picks_[slot] = out.masked() ? -1 : ListedExpert(args_, out.row(), slot);
-      });
+    if (args_.mode == SelectMode::kHashed) {
+      ForSlots([&](int slot) { picks_[slot] = out.ListedExpert(slot); });
     } else if (!Rank()) {
       ForSlots([&](int slot) { out.Routed(slot, slot, UniformWeight(args_)); });
       return;
     }
     __syncwarp();
     auto* raw = reinterpret_cast<float*>(keys_);  // The keys are no longer needed.
-    ForSlots([&](int slot) {
-      float score[1] = {picks_[slot] < 0 ? 0.0F : args_.logits[first_logit_ + picks_[slot]]};
-      Score<false>(score);
-      raw[slot] = picks_[slot] < 0 ? 0.0F : score[0];
-    });
+    ForSlots([&](int slot) { raw[slot] = ScoreOf(picks_[slot]); });
     __syncwarp();
     float sum = args_.empty_sum;
     for (int slot = 0; slot < args_.topk; ++slot) sum += raw[slot];
     ForSlots([&](int slot) {
       const int32_t id = picks_[slot];
       out.Routed(slot, id, id < 0 ? 0.0F : FinalWeight(args_, raw[slot], sum));
+    });
+  }
+
+  // The same for a live row that is replayed, with Weighing's bits. It needs no shared memory.
+  __device__ __forceinline__ void WriteReplayed(const RowWriter& out) {
+    if (args_.scoring == ScoringFunc::kSoftmax) PrepareSoftmax();
+    float sum = args_.empty_sum;
+#pragma unroll 1
+    for (int slot = 0; slot < args_.topk; ++slot) sum += ScoreOf(out.ListedExpert(slot));
+    ForSlots([&](int slot) {
+      const int32_t id = out.ListedExpert(slot);
+      out.Routed(slot, id, id < 0 ? 0.0F : WithPlainNan(FinalWeight(args_, ScoreOf(id), sum)));
     });
   }
 
@@ -65,7 +71,7 @@ class GeneralRow {
   static constexpr int Skewed(int expert) { return expert + expert / kWarpSize; }
 
   static constexpr int KeySlots(const SelectArgs& args) {
-    return args.source == Source::kHashed ? args.topk : Skewed(args.experts) + 1;
+    return args.mode == SelectMode::kHashed ? args.topk : Skewed(args.experts) + 1;
   }
 
   template <class Body>
@@ -120,6 +126,13 @@ class GeneralRow {
         values[i] = IsFinite(shift_) ? warp::Exp<false>(values[i] - shift_) * factor_ : 0.0F;
     }
     warp::RoundAll(args_, values);
+  }
+
+  // 0 for -1.
+  __device__ __forceinline__ float ScoreOf(int32_t expert) const {
+    float score[1] = {expert < 0 ? 0.0F : args_.logits[first_logit_ + expert]};
+    Score<false>(score);
+    return expert < 0 ? 0.0F : score[0];
   }
 
   __device__ __forceinline__ void MakeKeys() {

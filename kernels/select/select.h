@@ -10,16 +10,16 @@
 namespace moeroute::kernels {
 
 // Where a row's experts come from.
-enum class Source : int32_t {
-  kRanked,    // The best keys.
-  kHashed,    // A table row, by token id.
-  kReplayed,  // The caller's.
+enum class SelectMode : int32_t {
+  kRanked,  // The best keys.
+  kHashed,  // A table row, by token id.
+
   kBalanced,  // A fixed cycle.
   kGiven,     // An earlier selection.
 };
 
 struct SelectArgs {
-  Source source = Source::kRanked;
+  SelectMode mode = SelectMode::kRanked;
   int32_t rows = 0;
   int32_t experts = 0;
   int32_t topk = 0;
@@ -30,8 +30,9 @@ struct SelectArgs {
   const uint8_t* is_padding = nullptr;
   const int32_t* live_rows = nullptr;
   const int32_t* only_if = nullptr;  // CUDA: if given, nothing is done unless it is not 0.
-  // Optional, for a batch that joins several: each row's number in its own, or -1 if it is dead.
-  const volatile int32_t* row_numbers = nullptr;
+  const volatile RowState* row_states = nullptr;  // Optional.
+  // Optional: the experts of the rows whose state says so, or without states of all rows.
+  Integers replay_ids;
 
   ScoringFunc scoring = ScoringFunc::kSigmoid;
   DType rounding = DType::kFloat32;  // Of scores, biases, keys and group scores.
@@ -68,7 +69,7 @@ struct SelectArgs {
   int32_t max_replicas = 0;
   int32_t physical_experts = 0;
 
-  // kHashed: row token_ids[t] of `table`. kReplayed: row t. kGiven: that, and of `given_weights`.
+  // kHashed: row token_ids[t] of `table`. kGiven: row t of that, and of `given_weights`.
   Integers table;
   Integers token_ids;
   int32_t table_rows = 0;
@@ -89,14 +90,16 @@ struct SelectArgs {
   float mixer_band = 0;
 };
 
-MOEROUTE_SHARED bool ReadsLogits(const SelectArgs& args) { return args.source < Source::kBalanced; }
+MOEROUTE_SHARED bool ReadsLogits(const SelectArgs& args) {
+  return args.mode < SelectMode::kBalanced;
+}
 
 // Then a GPU has a kernel of its own for it, which is never fused with a grouping.
 inline bool IsUnusual(const SelectArgs& args) {
   return ReadsLogits(args) &&
-         (args.source == Source::kReplayed || (args.on_logits && args.bias.data != nullptr) ||
-          args.expert_scale.data != nullptr || args.runs > 1 || args.shared_logits > 0 ||
-          args.sparse_mixer);
+         ((args.replay_ids.data != nullptr && args.row_states == nullptr) ||
+          (args.on_logits && args.bias.data != nullptr) || args.expert_scale.data != nullptr ||
+          args.runs > 1 || args.shared_logits > 0 || args.sparse_mixer);
 }
 
 // Keys are floats mapped to integers of the same order, with -0 as +0 and NaN as -inf.
@@ -129,9 +132,6 @@ MOEROUTE_SHARED float SoftmaxSum(uint32_t coarse, uint32_t fine, uint32_t terms)
          static_cast<float>(static_cast<int32_t>(fine)) * 0x1p-38F;
 }
 
-// Back ends make different NaNs.
-MOEROUTE_SHARED float WithPlainNan(float x) { return x == x ? x : BitsAs<float>(0x7FC00000); }
-
 // Renormalises and scales one raw weight.
 MOEROUTE_SHARED float FinalWeight(const SelectArgs& args, float raw, float sum) {
   sum = sum < args.least_sum ? args.least_sum : sum;
@@ -144,13 +144,6 @@ MOEROUTE_SHARED float FinalWeight(const SelectArgs& args, float raw, float sum) 
 
 MOEROUTE_SHARED float UniformWeight(const SelectArgs& args) {
   return 1.0F / static_cast<float>(args.topk);
-}
-
-// For kHashed and kReplayed.
-MOEROUTE_SHARED int32_t ListedExpert(const SelectArgs& args, int32_t row, int32_t slot) {
-  const int64_t listed =
-      args.source == Source::kHashed ? args.token_ids.Below(args.table_rows, row) : row;
-  return listed < 0 ? -1 : args.table.Below(args.experts, listed * args.topk + slot);
 }
 
 MOEROUTE_SHARED int32_t BalancedExpert(const SelectArgs& args, int32_t route) {
@@ -181,16 +174,28 @@ class RowWriter {
       : args_(args),
         id_copy_(id_copy),
         row_(row),
-        number_(args.row_numbers != nullptr ? Clamp(args.row_numbers[row], -1, row) : row),
-        live_(live && (args.row_numbers == nullptr || number_ >= 0)),
+        state_(args.row_states != nullptr ? args.row_states[row] : RowState::kReplayed),
+        live_(live && state_ < RowState::kDead),
         padding_(args.is_padding != nullptr ? args.is_padding[row] : 0) {}
 
   MOEROUTE_SHARED int32_t row() const { return row_; }
   MOEROUTE_SHARED bool live() const { return live_; }
   MOEROUTE_SHARED bool masked() const { return !live_ || padding_ != 0; }
+  MOEROUTE_SHARED bool replayed() const {
+    return state_ == RowState::kReplayed && args_.replay_ids.data != nullptr;
+  }
+  MOEROUTE_SHARED bool ranked() const { return args_.mode == SelectMode::kRanked && !replayed(); }
+
+  // The pick of a row that is replayed or hashed, or -1.
+  MOEROUTE_SHARED int32_t ListedExpert(int32_t slot) const {
+    if (masked()) return -1;
+    if (replayed()) return args_.replay_ids.Below(args_.experts, row_ * args_.topk + slot);
+    const int64_t token = args_.token_ids.Below(args_.table_rows, row_);
+    return token < 0 ? -1 : args_.table.Below(args_.experts, token * args_.topk + slot);
+  }
 
   MOEROUTE_SHARED void Routed(int32_t slot, int32_t id, float weight) const {
-    Write(slot, masked() ? -1 : PlacedExpert(args_, number_, id),
+    Write(slot, masked() ? -1 : PlacedExpert(args_, row_, id),
           args_.zeroes_padding && masked() ? 0.0F : weight);
     if (args_.token_expert_indices != nullptr) {
       args_.token_expert_indices[row_ * args_.topk + slot] = slot * args_.rows + row_;
@@ -209,8 +214,8 @@ class RowWriter {
     const int32_t route = row_ * args_.topk + slot;
     if (!live_) {
       Routed(slot, -1, 0.0F);
-    } else if (args_.source == Source::kBalanced) {
-      Routed(slot, BalancedExpert(args_, number_ * args_.topk + slot), UniformWeight(args_));
+    } else if (args_.mode == SelectMode::kBalanced) {
+      Routed(slot, BalancedExpert(args_, route), UniformWeight(args_));
     } else {
       Routed(slot, args_.table.Below(args_.experts, route),
              args_.given_weights != nullptr ? args_.given_weights[route] : 0.0F);
@@ -221,14 +226,15 @@ class RowWriter {
   MOEROUTE_SHARED void Write(int32_t slot, int32_t id, float weight) const {
     const int32_t index = row_ * args_.columns + slot;
     args_.ids.Set(index, id);
-    if (args_.weights != nullptr) args_.weights[index] = weight;
+    if (args_.weights != nullptr)
+      args_.weights[index] = state_ == RowState::kLost ? PlainNan() : weight;
     if (id_copy_ != nullptr) id_copy_[index] = id;
   }
 
   const SelectArgs& args_;
   int32_t* id_copy_;
   int32_t row_;
-  int32_t number_;
+  RowState state_;
   bool live_;
   uint8_t padding_;
 };

@@ -46,15 +46,13 @@ class RowSelector {
     const float largest = Widen(args_.logits, first_logit_, logits_);
     largest < kTameLimit ? ScoreAll<true>() : ScoreAll<false>();
     const int topk = args_.topk;
-    if (args_.source != Source::kRanked) {
-      for (int slot = 0; slot < topk; ++slot) {
-        picks_[slot] = out.masked() ? -1 : ListedExpert(args_, out.row(), slot);
-      }
+    if (!out.ranked()) {
+      for (int slot = 0; slot < topk; ++slot) picks_[slot] = out.ListedExpert(slot);
     } else if (!Rank(IsFinite(largest))) {
       for (int slot = 0; slot < topk; ++slot) out.Routed(slot, slot, UniformWeight(args_));
       return;
     }
-    if (unusual_) return Weighing(args_, *this, picks_).Write(out, 0, 1);
+    if (unusual_ || out.replayed()) return Weighing(args_, *this, picks_).Write(out, 0, 1);
     float sum = args_.empty_sum;
     for (int slot = 0; slot < topk; ++slot) sum += picks_[slot] < 0 ? 0.0F : scores_[picks_[slot]];
     for (int slot = 0; slot < topk; ++slot) {

@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kSelectWarpsPerBlock* kWarpSize,
   if (SwitchedOff(args.only_if)) return;
   Selector<T, kRowsAWarp> selector(args, layout, shared, first);
   const int row = kRowsAWarp == 1 ? first : min(first + Lane() / kLanes, args.rows - 1);
-  T::template Write<kLanes>(args, selector, row, launch.id_copy);
+  T::template Write<kLanes>(args, selector, row, launch.id_copy, &layout);
 }
 
 template <class T, int kRowsAWarp, bool kForLane = false>

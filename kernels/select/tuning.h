@@ -82,7 +82,7 @@ MOEROUTE_SHARED void ForAssumptions(SelectTuning tuning, Args& args, Layout& lay
   fix(args.on_logits, tuning.ranking == SelectTuning::kOnLogits);
   fix(args.masks_non_finite, false);
   fix(args.only_if, nullptr);
-  fix(args.row_numbers, nullptr);
+  fix(args.row_states, nullptr);
   fix(args.rounding, DType::kFloat32);
   fix(args.bias.dtype, DType::kFloat32);
   fix(layout.log2_lanes_per_group, grouped ? 2 : 5);
@@ -103,7 +103,7 @@ inline RowLayout ChooseRowLayout(const SelectArgs& args, bool may_specialise = t
       .bias_aligned = aligned(args.bias)};
   for (; kSelectTunings[layout.tuning].per_lane != 0; ++layout.tuning) {
     const SelectTuning& tuning = kSelectTunings[layout.tuning];
-    bool fits = args.source == Source::kRanked && (args.topk <= 32 || !tuning.specialised()) &&
+    bool fits = args.mode == SelectMode::kRanked && (args.topk <= 32 || !tuning.specialised()) &&
                 tuning.per_lane << layout.log2_lanes_per_group >= group_size;
     ForAssumptions(tuning, args, layout,
                    [&](auto field, auto value) { fits &= may_specialise && field == value; });

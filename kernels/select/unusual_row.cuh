@@ -28,26 +28,20 @@ class UnusualRow : private GeneralRow {
 
   // For Weighing.
   __device__ float Logit(int column) const { return args_.logits[first_logit_ + column]; }
-  __device__ __forceinline__ float Score(int expert) const {
-    float score[1] = {Logit(expert)};
-    GeneralRow::Score<false>(score);
-    return score[0];
-  }
+  __device__ __forceinline__ float Score(int expert) const { return ScoreOf(expert); }
   static __device__ float Exp(float x) { return warp::Exp<false>(x); }
   static __device__ float Sigmoid(float x) { return warp::Sigmoid<false>(x); }
 
  private:
   // Fills picks_. False if the row takes grouped_topk's fallback.
   __device__ __forceinline__ bool Choose(const RowWriter& out) {
-    if (args_.source == Source::kRanked && args_.runs == 1) return Rank();
+    if (out.ranked() && args_.runs == 1) return Rank();
     if (args_.scoring == ScoringFunc::kSoftmax) PrepareSoftmax();
-    if (args_.source == Source::kRanked) {
+    if (out.ranked()) {
       MakeKeys();
       PickInRuns();
     } else {
-      ForSlots([&](int slot) {
-        picks_[slot] = out.masked() ? -1 : ListedExpert(args_, out.row(), slot);
-      });
+      ForSlots([&](int slot) { picks_[slot] = out.ListedExpert(slot); });
     }
     return true;
   }

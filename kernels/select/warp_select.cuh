@@ -9,13 +9,13 @@
 namespace moeroute::kernels {
 
 inline bool IsForLane(const SelectArgs& args) {
-  return args.only_if != nullptr || args.row_numbers != nullptr;
+  return args.only_if != nullptr || args.row_states != nullptr;
 }
 
 // What chooses the tuning of a kernel that has a form for lanes.
 inline SelectArgs AsIfLocal(SelectArgs args) {
   args.only_if = nullptr;
-  args.row_numbers = nullptr;
+  args.row_states = nullptr;
   return args;
 }
 
@@ -26,28 +26,36 @@ struct Tuned {
   using Row = std::conditional_t<kTuning.per_lane == 0, GeneralRow, RegisterRow<kTuning.per_lane>>;
 
   // Overwrites arguments with the values that they have already, so that the compiler knows them.
-  // A lane's step keeps its switch and its row numbers. They would add 0.1 us to a local call's
+  // A lane's step keeps its switch and its rows' states. They would add 0.1 us to a local call's
   // specialised kernel, and an unspecialised one would add 1.3 us to the step.
   template <bool kForLane = false>
   static __device__ __forceinline__ void Assume(SelectArgs& args, RowLayout& layout) {
     constexpr SelectTuning kCopy = kTuning;
     // One by one, since nvcc takes a copy of the whole parameter for the parameter itself.
     const int32_t* const only_if = args.only_if;
-    const volatile int32_t* const row_numbers = args.row_numbers;
+    const volatile RowState* const row_states = args.row_states;
     ForAssumptions(kCopy, args, layout, [](auto& field, auto value) { field = value; });
     if constexpr (kForLane) {
       args.only_if = only_if;
-      args.row_numbers = row_numbers;
+      args.row_states = row_states;
     }
     if constexpr (kCopy.specialised()) __builtin_assume(args.topk <= kWarpSize);
   }
 
   // Each kLanes lanes write a row that `selector` was made for. `id_copy` is as RowWriter's.
+  // Only a kernel that is given the `layout` can serve a merged lane, some of whose rows are
+  // replayed.
   template <int kLanes = kWarpSize, class Selector>
   static __device__ __forceinline__ void Write(const SelectArgs& args, Selector& selector, int row,
-                                               int32_t* id_copy) {
+                                               int32_t* id_copy,
+                                               const RowLayout* layout = nullptr) {
     const RowWriter out(args, row, row < LiveRows(args.live_rows, args.rows), id_copy);
-    selector.Write(out);
+    if (MOEROUTE_RARELY(layout != nullptr && args.row_states != nullptr && out.live() &&
+                        out.replayed())) {
+      GeneralRow(args, *layout, nullptr, row).WriteReplayed(out);
+    } else {
+      selector.Write(out);
+    }
     if (MOEROUTE_RARELY(args.topk < args.columns)) {
 #pragma unroll 1
       for (int slot = args.topk + Lane() % kLanes; slot < args.columns; slot += kLanes)

@@ -32,3 +32,15 @@ cuda_library(
     hdrs = ["spread_cuda.h"],
     deps = [":block_spread"],
 )
+
+cc_library(
+    name = "stage",
+    srcs = ["stage.cc"],
+    hdrs = ["stage.h"],
+    visibility = ["//:kernels_and_above"],
+    deps = [
+        ":cpu",
+        ":cuda",
+        "//kernels:pipeline",
+    ],
+)

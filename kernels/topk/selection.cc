@@ -162,7 +162,7 @@ void LowerSelection(const Selection& selection, SelectArgs& args) {
 }
 
 void LowerHashTable(const Tensor& input_ids, const Tensor& tid2eid, SelectArgs& args) {
-  args.source = Source::kHashed;
+  args.mode = SelectMode::kHashed;
   args.token_ids = IntegersOf(input_ids);
   args.table = IntegersOf(tid2eid);
   args.table_rows = Narrow(tid2eid.rows());

@@ -6,7 +6,7 @@
 #include "kernels/checker.h"
 #include "kernels/config/router_config.h"
 #include "kernels/fields.h"
-#include "kernels/pipeline.h"
+#include "kernels/select/stage.h"
 
 namespace moeroute::kernels {
 

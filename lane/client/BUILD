@@ -6,9 +6,14 @@ package(default_visibility = [
     "//tests:__pkg__",
 ])
 
-# ThreadSanitizer's test compiles it again.
+# ThreadSanitizer's test compiles these again.
 exports_files(
-    ["owner.cc"],
+    [
+        "exchange.cc",
+        "merged_lane.cc",
+        "owner.cc",
+        "plain_lane.cc",
+    ],
     visibility = ["//tests:__pkg__"],
 )
 

@@ -66,7 +66,7 @@ cudaError_t LoadCallKernels() {
 template <class Call>
 cudaError_t LaunchCall(const Call& call, const kernels::Queue& queue) {
   const int64_t bytes = call.bytes();
-  TeamSetup setup = {call.board()};
+  TeamSetup setup = {call.scratch()};
   if (bytes > kMostBytesForOneBlock)
     setup.blocks = std::min<int64_t>(bytes / kBytesForABlock, kMostBlocks);
   if constexpr (Call::kWaits) {

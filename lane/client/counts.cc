@@ -7,15 +7,15 @@
 
 namespace moeroute::lane {
 
-absl::StatusOr<std::unique_ptr<CountReader>> CountReader::Open(End& end,
+absl::StatusOr<std::unique_ptr<CountReader>> CountReader::Open(Endpoint& endpoint,
                                                                const OwnerState::Counts* counts) {
   std::unique_ptr<CountReader> reader(new CountReader);
-  reader->device_ = end.device();
+  reader->device_ = endpoint.device();
   reader->on_device_ = counts;
-  if (!end.device().is_cuda()) return reader;
-  ASSIGN_OR_RETURN(reader->stream_, kernels::NewStream(end.device()));
+  if (!endpoint.device().is_cuda()) return reader;
+  ASSIGN_OR_RETURN(reader->stream_, kernels::NewStream(endpoint.device()));
   ASSIGN_OR_RETURN(const memory::Shareable copy, memory::CreateHost(sizeof(*counts)));
-  RETURN_IF_ERROR(end.AddressOf<void>(copy.region).status());
+  RETURN_IF_ERROR(endpoint.AddressOf<void>(copy.region).status());
   reader->copy_ = copy.region.as<OwnerState::Counts>();
   return reader;
 }
@@ -32,8 +32,8 @@ LaneStats CountReader::Read(const SharedMemory& memory) {
                      .resident = counts.resident.Load(),
                      .fallbacks = counts.fallbacks.Load(),
                      .refused = counts.refused.Load(),
-                     .server_device = memory.placement.server_name,
-                     .why_cpu = memory.placement.why_cpu,
+                     .server_device = memory.server.name,
+                     .why_cpu = memory.server.why_cpu,
                      .in_line = counts.in_line.Load()};
   const uint64_t missing = counts.missing.Load();
   for (int source = 0; source < std::ssize(memory.sources); ++source) {

@@ -3,7 +3,7 @@
 #include <memory>
 #include <mutex>
 
-#include "lane/client/end.h"
+#include "lane/client/endpoint.h"
 #include "lane/client/shared_memory.h"
 
 namespace moeroute::lane {
@@ -12,7 +12,7 @@ namespace moeroute::lane {
 // microsecond to each step. Thread-safe, and waits for no step.
 class CountReader {
  public:
-  static absl::StatusOr<std::unique_ptr<CountReader>> Open(End& end,
+  static absl::StatusOr<std::unique_ptr<CountReader>> Open(Endpoint& endpoint,
                                                            const OwnerState::Counts* counts);
 
   // If the GPU has failed, these are the last that were read.

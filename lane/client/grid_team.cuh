@@ -11,7 +11,7 @@ namespace moeroute::lane {
 enum class Phase : uint8_t { kWhole, kDecide, kCopy };
 
 struct TeamSetup {
-  Board* board = nullptr;
+  GridScratch* scratch = nullptr;
   int64_t longest_wait_ns = 0;  // 0 for a call that waits for nobody.
   Phase phase = Phase::kWhole;
   int32_t blocks = 1;  // That copy.
@@ -68,7 +68,7 @@ class GridTeam {
     __syncthreads();  // After it, one thread's fence covers the others' writes too.
     if (!leads()) return false;
     Fence(reach);
-    return Alone() || atomicInc(&setup_.board->finished, setup_.blocks - 1) == setup_.blocks - 1;
+    return Alone() || atomicInc(&setup_.scratch->finished, setup_.blocks - 1) == setup_.blocks - 1;
   }
 
  private:
@@ -85,13 +85,13 @@ class GridTeam {
       word.agreed = 1;
 #pragma unroll 1
       for (int block = first; block < setup_.blocks; block += kernels::kWarpSize)
-        setup_.board->agreed[block * kMaxAgreed + i].Put(word);
+        setup_.scratch->agreed[block * kMaxAgreed + i].Put(word);
     }
   }
 
   __device__ __forceinline__ void Hear(int count) const {
     if (threadIdx.x >= count) return;
-    Word<Pick>& own = setup_.board->agreed[blockIdx.x * kMaxAgreed + threadIdx.x];
+    Word<Pick>& own = setup_.scratch->agreed[blockIdx.x * kMaxAgreed + threadIdx.x];
     Timer timer(2 * setup_.longest_wait_ns + kNsForTheDecidersToStart);
     Pick word;
     while (!(word = own.Peek()).agreed && !timer.Expired()) continue;

@@ -2,7 +2,6 @@
 
 #include <absl/strings/str_cat.h>
 #include <fcntl.h>
-#include <sys/file.h>
 
 #include <atomic>
 
@@ -19,62 +18,63 @@
 namespace moeroute::lane {
 namespace {
 
-std::string_view TextIn(const Terms::Text& text) {
+std::string_view TextIn(const RingSpec::Text& text) {
   return {text.data(), strnlen(text.data(), text.size())};
 }
 
 }  // namespace
 
-absl::StatusOr<Terms> Membership::TermsIn(const memory::Descriptor& ring) {
+bool HasLiveSource(const memory::Descriptor& ring) {
+  flock lock = {.l_type = F_WRLCK};
+  return fcntl(ring.get(), F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
+}
+
+absl::StatusOr<RingSpec> Membership::SpecIn(const memory::Descriptor& ring) {
   ASSIGN_OR_RETURN(const memory::Region start, memory::ImportHost(ring, sizeof(uint64_t)));
   RETURN_IF_ERROR(CheckVersion("the ring", *start.as<uint64_t>(), "its owner's"));
   ASSIGN_OR_RETURN(const memory::Region header, memory::ImportHost(ring, sizeof(Ring)));
-  const Terms terms = *header.as<Terms>();
+  const RingSpec spec = *header.as<RingSpec>();
   kernels::Checker check(kernels::Checker::Tables::kTrust);
-  check.Range("the ring's sources", terms.sources, 1, kMaxSources);
-  check.Range("the ring's rows", terms.shape.max_rows, 1, kMaxTokens);
-  check.Range("the ring's only layer", terms.only_layer, kAnyLayer, kMaxLayers - 1);
-  check.Range("the ring's hidden size", terms.shape.tokens.columns, 0, kMaxHiddenSize);
-  check.Range("the ring's tokens' input", terms.shape.tokens_input, -1, kMaxInputs - 1);
-  for (const ArrayShape& input : terms.shape.inputs)
+  check.Range("the ring's sources", spec.sources, 1, kMaxSources);
+  check.Range("the ring's rows", spec.shape.max_rows, 1, kMaxTokens);
+  check.Range("the ring's only layer", spec.only_layer, kNoLayer, kMaxLayers - 1);
+  check.Range("the ring's hidden size", spec.shape.tokens.columns, 0, kMaxHiddenSize);
+  check.Range("the ring's tokens' input", spec.shape.tokens_input, -1, kMaxInputs - 1);
+  for (const ArrayShape& input : spec.shape.inputs)
     check.Range("the ring's columns", input.columns, 0, kMaxHiddenSize);
   RETURN_IF_ERROR(check.status());
-  const int32_t shared = terms.shape.tokens_input;
-  if (shared >= 0 && terms.shape.inputs[shared].row_bytes() != terms.shape.tokens.row_bytes())
+  const int32_t shared = spec.shape.tokens_input;
+  if (shared >= 0 && spec.shape.inputs[shared].row_bytes() != spec.shape.tokens.row_bytes())
     return Invalid("the ring's tokens must have the shape of its input %d, got another", shared);
-  if (terms.gpu_ring_bytes != 0 &&
-      std::cmp_less(terms.gpu_ring_bytes, RingLayout(terms.shape).bytes))
-    return Invalid("the ring on the GPU must hold its arrays, got %d bytes", terms.gpu_ring_bytes);
-  RETURN_IF_ERROR(CheckTimeout("timeout", absl::Nanoseconds(terms.timeout_ns), kMaxTimeout));
+  if (spec.gpu_ring_bytes != 0 && std::cmp_less(spec.gpu_ring_bytes, RingLayout(spec.shape).bytes))
+    return Invalid("the ring on the GPU must hold its arrays, got %d bytes", spec.gpu_ring_bytes);
   RETURN_IF_ERROR(
-      CheckTimeout("reply_timeout", absl::Nanoseconds(terms.reply_timeout_ns), kMaxPeerTimeout));
-  return terms;
+      CheckTimeout("source_timeout", absl::Nanoseconds(spec.source_timeout_ns), kMaxPeerTimeout));
+  RETURN_IF_ERROR(
+      CheckTimeout("reply_timeout", absl::Nanoseconds(spec.reply_timeout_ns), kMaxPeerTimeout));
+  return spec;
 }
 
-absl::StatusOr<std::unique_ptr<Membership>> Membership::Open(Offer offer) {
+absl::StatusOr<std::unique_ptr<Membership>> Membership::Open(RingHandles handles) {
   std::unique_ptr<Membership> self(new Membership);
-  ASSIGN_OR_RETURN(self->terms_, TermsIn(offer.ring));
-  self->layout_ = RingLayout(self->terms_.shape);
-  ASSIGN_OR_RETURN(self->mapping_, memory::ImportHost(offer.ring, self->layout_.bytes));
+  ASSIGN_OR_RETURN(self->spec_, SpecIn(handles.ring));
+  self->layout_ = RingLayout(self->spec_.shape);
+  ASSIGN_OR_RETURN(self->mapping_, memory::ImportHost(handles.ring, self->layout_.bytes));
   // A lock belongs to an open file, and every copy of the descriptor shares the owner's.
   self->presence_ = memory::Descriptor(
-      open(absl::StrCat("/proc/self/fd/", offer.ring.get()).c_str(), O_RDONLY | O_CLOEXEC));
+      open(absl::StrCat("/proc/self/fd/", handles.ring.get()).c_str(), O_RDONLY | O_CLOEXEC));
   if (!self->presence_.valid()) return absl::ErrnoToStatus(errno, "opening a ring through /proc");
   self->not_inherited_.emplace(self->presence_.get());
-  self->offer_ = std::move(offer);
+  self->handles_ = std::move(handles);
 
-  // Its first counted step is the first that has been neither sent nor waited for.
-  Ring& ring = self->ring();
-  const Order awaited = ring.awaited.Load().order();
-  const uint64_t count = awaited.place >> Order::kLayerBits;
-  if (!awaited.named && ring.sent.progress.Load().count < count) ring.sent.progress.Put({count});
   return self;
 }
 
 void Membership::WatchOwner(Signals& signals) {
   signals.owner_gone.Put(0);
-  if (!offer_.lifeline.valid()) return;
-  watcher_ = Lifeline::Watch(std::move(offer_.lifeline), [&signals] { signals.owner_gone.Put(1); });
+  if (!handles_.lifeline.valid()) return;
+  watcher_ =
+      Lifeline::Watch(std::move(handles_.lifeline), [&signals] { signals.owner_gone.Put(1); });
 }
 
 absl::Status Membership::TakeOver() {
@@ -82,16 +82,18 @@ absl::Status Membership::TakeOver() {
   const uint64_t holder = ring().sent.holder.Load() + 1;
   ring().sent.holder.Put(holder);
   const std::atomic_ref writer(ring().writer);
-  Timer timer(terms_.timeout_ns);
+  Timer timer(spec_.source_timeout_ns);
   for (uint64_t none = 0; !writer.compare_exchange_strong(none, 0); none = 0) {
-    if (flock(presence_.get(), LOCK_EX | LOCK_NB) == 0) {
+    if (!HasLiveSource(presence_)) {
       writer = 0;  // That one has died.
     } else if (timer.Expired()) {
       return absl::UnavailableError(
           "the last source with this ticket is stopped in the middle of a submit: end its process");
     }
   }
-  if (flock(presence_.get(), LOCK_SH) != 0) return absl::ErrnoToStatus(errno, "locking a ring");
+  const flock shared = {.l_type = F_RDLCK};
+  if (fcntl(presence_.get(), F_OFD_SETLK, &shared) != 0)
+    return absl::ErrnoToStatus(errno, "locking a ring");
   holder_ = holder;
   return absl::OkStatus();
 }
@@ -104,7 +106,7 @@ absl::Status Membership::CheckHeld() const {
 absl::Status Membership::AsWriter(absl::FunctionRef<absl::Status()> submit) const {
   const std::atomic_ref writer(ring().writer);
   // It can only be held by a source that is about to find that it has been replaced.
-  Timer timer(terms_.timeout_ns);
+  Timer timer(spec_.source_timeout_ns);
   for (uint64_t none = 0; !writer.compare_exchange_strong(none, holder_); none = 0) {
     if (timer.Expired()) return absl::UnavailableError("another source is using this one's ticket");
   }
@@ -126,8 +128,7 @@ absl::Status Membership::BringInStep(const memory::Region& gpu_ring) const {
     for (int slot = 0; slot < kRingDepth; ++slot) here.slots[slot].Put(sent.slots[slot].Peek());
     here.last.Put(sent.last.Load());
   }
-  if (sent.progress.Load().count > here.progress.Load().count)
-    here.progress.Put(sent.progress.Load());
+
   // The entries must be there before their count is.
   sent = here;
   RETURN_IF_ERROR(
@@ -139,31 +140,32 @@ absl::StatusOr<Attachment> Membership::AttachTo(Device device,
                                                 std::vector<memory::Region>& memory) {
   RETURN_IF_ERROR(TakeOver());
   Attachment attachment = {.holder = holder_,
-                           .timeout_ns = terms_.timeout_ns,
-                           .reply_timeout_ns = terms_.reply_timeout_ns,
-                           .inputs_on_gpu = terms_.inputs_on_gpu != 0};
+                           .source_timeout_ns = spec_.source_timeout_ns,
+                           .reply_timeout_ns = spec_.reply_timeout_ns,
+                           .inputs_on_gpu = spec_.inputs_on_gpu != 0};
   const bool same_gpu =
-      device.is_cuda() && kernels::GpuUuid(device).value_or("?") == TextIn(terms_.gpu_uuid);
-  if (device.is_cuda() && terms_.gpu_ring_bytes != 0) {
+      device.is_cuda() && kernels::GpuUuid(device).value_or("?") == TextIn(spec_.gpu_uuid);
+  if (device.is_cuda() && spec_.gpu_ring_bytes != 0) {
     // Only trying tells whether this GPU reaches that one.
     const absl::StatusOr<memory::Region> gpu_ring =
-        memory::ImportVmm(offer_.gpu_ring, terms_.gpu_ring_bytes, device, !same_gpu);
+        memory::ImportVmm(handles_.gpu_ring, spec_.gpu_ring_bytes, device, !same_gpu);
     if (gpu_ring.ok()) {
       RETURN_IF_ERROR(BringInStep(*gpu_ring));
       attachment.rings.gpu = memory.emplace_back(*gpu_ring).as<Ring>();
-      attachment.place = same_gpu ? Place::kSameGpu : Place::kPeerGpu;
+      attachment.place = same_gpu ? RingLocation::kSameGpu : RingLocation::kPeerGpu;
     }
   }
   memory::Region on_host = mapping_;
   if (device.is_cuda()) {
     const bool tokens_on_gpu = attachment.rings.gpu != nullptr;
-    ASSIGN_OR_RETURN(on_host, memory::ImportHost(offer_.ring, tokens_on_gpu ? layout_.servers_bytes
-                                                                            : layout_.bytes));
+    ASSIGN_OR_RETURN(
+        on_host,
+        memory::ImportHost(handles_.ring, tokens_on_gpu ? layout_.servers_bytes : layout_.bytes));
   }
   ASSIGN_OR_RETURN(memory.emplace_back(), memory::SeenFrom(device, on_host));
   attachment.rings.host = memory.back().as<Ring>();
-  slowness_.Put({same_gpu && kernels::ContextName(device) != TextIn(terms_.gpu_context),
-                 terms_.gpu_ring_bytes != 0 && attachment.rings.gpu == nullptr});
+  slowness_.Put({same_gpu && kernels::ContextName(device) != TextIn(spec_.gpu_context),
+                 spec_.gpu_ring_bytes != 0 && attachment.rings.gpu == nullptr});
   ring().slowness.Put(slowness());
   return attachment;
 }

@@ -12,22 +12,26 @@
 namespace moeroute::lane {
 
 // What a ticket gives.
-struct Offer {
+struct RingHandles {
   memory::Descriptor ring;
   memory::Descriptor gpu_ring;
   memory::Descriptor lifeline;
 };
 
+// Whether a source that has submitted to this ring is still open, in a process that lives. It is
+// asked through a descriptor that is not that source's own.
+bool HasLiveSource(const memory::Descriptor& ring);
+
 // A source's hold on its rings. Several sources may have one ticket, as when a worker restarts: the
 // last to take it over is its holder, and the others write nothing more.
 class Membership {
  public:
-  // Checks the terms at the start of a ring.
-  static absl::StatusOr<Terms> TermsIn(const memory::Descriptor& ring);
-  static absl::StatusOr<std::unique_ptr<Membership>> Open(Offer offer);
+  // Checks the spec at the start of a ring.
+  static absl::StatusOr<RingSpec> SpecIn(const memory::Descriptor& ring);
+  static absl::StatusOr<std::unique_ptr<Membership>> Open(RingHandles handles);
   Membership(const Membership&) = delete;
 
-  const Terms& terms() const { return terms_; }
+  const RingSpec& spec() const { return spec_; }
   const RingLayout& layout() const { return layout_; }
   Ring& ring() const { return *mapping_.as<Ring>(); }
   Slowness slowness() const { return slowness_.Load(); }
@@ -48,8 +52,8 @@ class Membership {
   absl::Status TakeOver();
   absl::Status BringInStep(const memory::Region& gpu_ring) const;
 
-  Offer offer_;
-  Terms terms_;
+  RingHandles handles_;
+  RingSpec spec_;
   RingLayout layout_;
   memory::Region mapping_;
   memory::Descriptor presence_;  // Has a shared lock on the ring, which ends with this process.

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "kernels/status.h"
-#include "lane/client/placement.h"
+#include "lane/client/server_choice.h"
 
 namespace moeroute::lane {
 namespace {
@@ -30,7 +30,7 @@ absl::Status Registration::OfferSources(v1::OpenLaneRequest& request) {
     ASSIGN_OR_RETURN(const uint64_t gpu_ring, link_->SendDescriptor(source.gpu_ring.descriptor));
     offer.set_gpu_descriptor_id(gpu_ring);
   }
-  if (memory.terms.inputs_on_gpu) request.set_gpu_ring_bytes(memory.terms.gpu_ring_bytes);
+  if (memory.spec.inputs_on_gpu) request.set_gpu_ring_bytes(memory.spec.gpu_ring_bytes);
   if (memory.lifeline == nullptr) return absl::OkStatus();
   ASSIGN_OR_RETURN(const uint64_t lifeline, link_->SendDescriptor(memory.lifeline->for_sources()));
   request.set_lifeline_descriptor_id(lifeline);
@@ -45,10 +45,10 @@ absl::Status Registration::RegisterOver(std::unique_ptr<transport::Link> link) {
   request.set_session_token(link_->token());
   ASSIGN_OR_RETURN(const uint64_t mailbox,
                    link_->Register(memory.mailbox.descriptor, memory.mailbox.region.size));
-  ASSIGN_OR_RETURN(const uint64_t data, RegisterData(memory.data, memory.placement, *link_));
+  ASSIGN_OR_RETURN(const uint64_t data, RegisterData(memory.data, memory.server, *link_));
   request.set_mailbox_buffer_id(mailbox);
   request.set_data_buffer_id(data);
-  request.set_device_uuid(memory.placement.server_uuid);
+  request.set_device_uuid(memory.server.uuid);
   RETURN_IF_ERROR(OfferSources(request));
   plan_ids_.clear();
   for (const std::shared_ptr<kernels::Plan>& plan : details_.plans) {

@@ -11,10 +11,10 @@
 namespace moeroute::lane {
 
 // Which of a server's devices serves a lane.
-struct Placement {
-  std::string server_name = "cpu";
-  std::string server_uuid;  // Empty for the CPU.
-  bool on_peer = false;     // The data is on another GPU than the server's.
+struct ServerChoice {
+  std::string name = "cpu";
+  std::string uuid;      // Empty for the CPU.
+  bool on_peer = false;  // The data is on another GPU than the server's.
   std::string why_cpu;
 };
 
@@ -29,20 +29,20 @@ struct SharedMemory {
   // `data` is of layout.bytes(), on the lane's GPU or on the host.
   static absl::StatusOr<std::shared_ptr<SharedMemory>> Create(const Layout& layout,
                                                               const LaneOptions& options,
-                                                              Placement placement,
+                                                              ServerChoice server,
                                                               memory::Shareable data);
 
   // Whether the server has the lane's kind of device, and reaches the hidden states.
   bool ServesGates(Device own) const {
     return !own.is_cuda() ||
-           (!placement.server_uuid.empty() && (terms.gpu_ring_bytes == 0 || terms.inputs_on_gpu));
+           (!server.uuid.empty() && (spec.gpu_ring_bytes == 0 || spec.inputs_on_gpu));
   }
   Mailbox& header() const { return *mailbox.region.as<Mailbox>(); }
 
-  Placement placement;
+  ServerChoice server;
   memory::Shareable mailbox;
   memory::Shareable data;
-  Terms terms;
+  RingSpec spec;
   std::vector<Source> sources;
   std::unique_ptr<Lifeline> lifeline;  // An exchange's.
 };

@@ -8,7 +8,7 @@ namespace moeroute::lane {
 
 // What `why_slow` says of a source. Empty if it is well placed.
 inline std::string_view Explain(Slowness slowness) {
-  if (slowness.takes_turns) {
+  if (slowness.time_sliced) {
     return "takes turns on the GPU with the lane's owner, for milliseconds a step; run both under "
            "MPS, or on two GPUs";
   }

@@ -98,7 +98,7 @@ std::optional<cudaError_t> TryLaunchSmallStep(const SubmitCall* submit, const Wa
   if (shared_bytes > queue.gpu.max_shared_bytes) return std::nullopt;
   const int blocks = wait.bytes() > kMostBytesForOneBlock ? kBlocksForALongAnswer : 1;
   return Launch(SmallStep, {blocks, kWarps, shared_bytes}, queue, submit != nullptr,
-                {wait.board(), wait.longest_wait_ns(), Phase::kWhole, blocks}, wait,
+                {wait.scratch(), wait.longest_wait_ns(), Phase::kWhole, blocks}, wait,
                 submit != nullptr ? *submit : SubmitCall(), route);
 }
 

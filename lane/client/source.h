@@ -4,7 +4,7 @@
 
 #include "kernels/fields.h"
 #include "kernels/route/route.h"
-#include "lane/client/end.h"
+#include "lane/client/endpoint.h"
 #include "lane/client/exclusive.h"
 #include "lane/client/membership.h"
 #include "lane/options.h"
@@ -15,12 +15,14 @@ namespace moeroute::lane {
 // them.
 class Source {
  public:
-  static absl::StatusOr<std::unique_ptr<Source>> Open(Offer offer);
+  static absl::StatusOr<std::unique_ptr<Source>> Open(RingHandles handles);
 
   absl::Status Submit(const Route& inputs, const StepName& name, Stream stream);
-  absl::Status Receive(const Tensor& output, Stream stream);
-  absl::Status Rejoin(Offer offer, Stream stream);
+  absl::Status Receive(const Tensor& output, Stream stream, bool latest);
+  absl::Status Check(Stream stream);
+  absl::Status Rejoin(RingHandles handles, Stream stream);
   SourceStats stats() const;
+  bool captured() const { return on_gpu_.endpoint != nullptr && on_gpu_.endpoint->captured(); }
 
  private:
   // What it keeps on one device.
@@ -28,17 +30,19 @@ class Source {
     std::shared_ptr<std::vector<memory::Region>> rings;
     SourceState* state = nullptr;
     Signals* signals = nullptr;
-    std::unique_ptr<End> end;  // It goes first, and waits for the calls.
+    std::unique_ptr<Endpoint> endpoint;  // It goes first, and waits for the calls.
   };
 
   Source() = default;
 
-  bool is_exchange() const { return membership_->terms().shape.tokens.dtype != DType::kNone; }
+  bool is_exchange() const { return membership_->spec().shape.tokens.dtype != DType::kNone; }
   absl::StatusOr<SendCall> Prepare(const kernels::FieldList& fields, const Tensor& hidden_states,
                                    const StepName& name, Device device) const;
   // The first call for a device sets it up.
   absl::StatusOr<Side*> SideFor(Device device);
   absl::Status Attach(Side& side);
+  // An exchange's only one. It has no endpoint before the first submit.
+  const Side& ReceivingSide() const { return on_gpu_.endpoint != nullptr ? on_gpu_ : on_host_; }
 
   memory::Region signals_;
   mutable std::mutex membership_mutex_;  // For stats(), against Rejoin().
@@ -46,7 +50,8 @@ class Source {
   Side on_host_;
   Side on_gpu_;
   Exclusive exclusive_;
-  std::optional<int32_t> unreceived_rows_;
+  std::optional<int32_t> submitted_rows_;  // Of the last step.
+  bool received_ = false;
 };
 
 }  // namespace moeroute::lane

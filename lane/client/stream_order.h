@@ -19,6 +19,7 @@ class StreamOrder {
   absl::Status Queue(Stream stream, absl::FunctionRef<absl::Status()> call);
   // Waits for the calls that were not captured, and for nothing that came after them.
   absl::Status Drain() const;
+  bool captured() const { return captured_.made; }
 
  private:
   struct LastCall {

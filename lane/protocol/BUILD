@@ -46,5 +46,6 @@ cc_library(
     deps = [
         ":protocol",
         "//kernels/engine",
+        "//lane:options",
     ],
 )

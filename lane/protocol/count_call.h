@@ -12,7 +12,7 @@ struct CountCall {
   // A call that shows the totals is one block's, and so has at most so many routes.
   static constexpr int32_t kMostRoutesWhenShowing = 1536;
 
-  Board* board() const { return &state->board; }
+  GridScratch* scratch() const { return &state->scratch; }
   // A count is as slow as such a copy.
   constexpr int64_t bytes() const { return int64_t{16} * routes; }
 

@@ -9,16 +9,18 @@ namespace moeroute::lane {
 
 // What a ring has for a step.
 struct Pick {
-  enum Outcome : uint8_t { kAbsent, kFound, kAmiss };
+  enum Outcome : uint8_t { kAbsent, kFound, kMismatched };
 
-  MOEROUTE_SHARED bool on_gpu() const { return place != static_cast<uint64_t>(Place::kHost); }
+  MOEROUTE_SHARED bool on_gpu() const {
+    return place != static_cast<uint64_t>(RingLocation::kHost);
+  }
 
   uint64_t number : 32 = 0;
   uint64_t live : 17 = 0;  // 0 unless it is found.
   uint64_t inputs : kMaxInputs = 0;
   uint64_t place : 2 = 0;
   uint64_t outcome : 4 = kAbsent;
-  uint64_t agreed : 1 = 0;  // Set on a Board.
+  uint64_t agreed : 1 = 0;  // Set on a GridScratch.
 };
 
 // A merged lane's sources, and their rows in one step.
@@ -59,10 +61,8 @@ struct Gathering {
     int32_t kept = waiting - (waiting == kRingDepth);
     MOEROUTE_UNROLLED
     for (int age = 0; age < kRingDepth; ++age) {
-      const Name theirs = entries[age].name();
-      if (age >= waiting || theirs.step != name.step || !theirs.order().Same(name.order()))
-        continue;
-      const Pick pick = Judge(entries[age], last - age, sources.rows[source], name.layer);
+      if (age >= waiting || !entries[age].name().Is(name)) continue;
+      const Pick pick = Judge(entries[age], last - age, sources.rows[source]);
       taken = pick.number - (pick.outcome == Pick::kFound);
       return pick;
     }
@@ -83,7 +83,8 @@ struct Gathering {
   }
   // One that has no rows need not send an entry.
   MOEROUTE_SHARED bool IsMissing(int source, Pick pick) const {
-    return pick.outcome == Pick::kAbsent ? sources.rows[source] > 0 : pick.outcome == Pick::kAmiss;
+    return pick.outcome == Pick::kAbsent ? sources.rows[source] > 0
+                                         : pick.outcome == Pick::kMismatched;
   }
 
   // Tells whether the owner and the server have picked the same entries.
@@ -100,13 +101,17 @@ struct Gathering {
     sources.ForEach(threads, [&](int source, int64_t first, Threads share) {
       const Pick pick = picks[source];
       const int32_t rows = sources.rows[source];
+      using kernels::RowState;
+      const RowState live = pick.inputs & replay_bit ? RowState::kReplayed : RowState::kLive;
+      const RowState other = pick.outcome == Pick::kFound ? RowState::kDead : missing_state;
       share.ForEach(rows,
-                    [&](int32_t row) { row_numbers[first + row] = row < pick.live ? row : -1; });
+                    [&](int32_t row) { row_states[first + row] = row < pick.live ? live : other; });
       Ring* const ring = sources.rings[source].Of(inputs_on_gpu && pick.on_gpu());
       MOEROUTE_ROLLED
       for (int i = 0; i < input_count; ++i) {
         const Input& input = inputs[i];
-        share.CopyOrZero(input.from.In(ring, pick.number), pick.inputs & input.bit ? pick.live : 0,
+        if (input.bit == replay_bit && live != RowState::kReplayed) continue;  // Nothing reads it.
+        share.CopyOrFill(input.from.In(ring, pick.number), pick.inputs & input.bit ? pick.live : 0,
                          rows, input.from.row_bytes, input.to + first * input.from.row_bytes);
       }
     });
@@ -116,27 +121,29 @@ struct Gathering {
     sources.ForEach(threads, [&](int source, int64_t first, Threads share) {
       const Pick pick = picks[source];
       const RingArray& from = tokens.from;
-      share.CopyOrZero(from.In(sources.rings[source].Of(pick.on_gpu()), pick.number), pick.live,
+      share.CopyOrFill(from.In(sources.rings[source].Of(pick.on_gpu()), pick.number), pick.live,
                        sources.rows[source], from.row_bytes, tokens.to + first * from.row_bytes);
     });
   }
 
-  MOEROUTE_SHARED Pick Judge(const Entry& entry, uint32_t number, int32_t rows,
-                             int32_t layer) const {
+  MOEROUTE_SHARED Pick Judge(const Entry& entry, uint32_t number, int32_t rows) const {
     const Entry::Details& details = entry.details;
     const bool fits = details.rows == rows && details.live <= rows &&
-                      (details.layer == layer || details.layer == kAnyLayer) &&
+                      (details.inputs & refused) == 0 &&
                       (rows == 0 || (details.inputs & required) == required);
     return {number, fits ? details.live : 0U, details.inputs, details.place,
-            fits ? Pick::kFound : Pick::kAmiss};
+            fits ? Pick::kFound : Pick::kMismatched};
   }
 
   Sources sources;
-  bool inputs_on_gpu = false;  // As in Terms.
+  bool inputs_on_gpu = false;  // As in RingSpec.
   uint32_t required = 0;       // The bits of the inputs that the plan needs.
+  uint32_t refused = 0;        // Of those that it would ignore.
+  uint32_t replay_bit = 0;
+  kernels::RowState missing_state = kernels::RowState::kDead;
   int32_t input_count = 0;
   std::array<Input, kMaxInputs> inputs = {};
-  int32_t* row_numbers = nullptr;  // Null for a step without a plan.
+  kernels::RowState* row_states = nullptr;  // Null for a step without a plan.
   Input tokens;
 };
 

@@ -3,8 +3,10 @@
 
 #include <absl/status/statusor.h>
 
+#include "kernels/engine/plan.h"
 #include "kernels/fields.h"
 #include "kernels/route/route.h"
+#include "lane/options.h"
 #include "lane/protocol/ring.h"
 #include "lane/protocol/threads.h"
 
@@ -15,9 +17,11 @@ bool IsRowInput(const kernels::Field& field);
 
 // The number of hidden_states, which an exchange carries whether or not a plan takes them.
 int HiddenStatesNumber();
+// That of replay_ids, which in a merged lane only some sources may give.
+int ReplayIdsNumber();
 
-// What a lane keeps for a plan with these fields: the inputs that it has, and every mask. Ids are
-// kept as int64.
+// What a lane keeps for a plan with these fields: the inputs that it has, and the optional ones.
+// Vectors of ids are kept as int64.
 InputShapes ShapesOf(const kernels::FieldList& prototype);
 
 // Without data.
@@ -45,9 +49,15 @@ struct InputChecker {
 
   Device device;
   int64_t max_rows = 0;
-  // A source does not know its step's plan, so it may give inputs that no plan takes.
-  bool ignores_others = false;
+  bool carries_tokens = false;  // Then hidden_states need be no plan's input.
 };
+
+// Refuses a parameter that is neither at its default nor the plan's, since it would have no effect.
+// A source has no plan.
+absl::Status CheckParameters(const kernels::FieldList& call, kernels::Plan* plan);
+
+// Checks a name that is given on `device`. `layer` is for one that has none.
+absl::StatusOr<NameRef> CheckName(const StepName& name, int32_t layer, Device device);
 
 // Points into `call`.
 kernels::FieldList FieldsOf(const Route& call);

@@ -30,18 +30,14 @@ absl::StatusOr<ArrayShape> TokenShape(int64_t hidden_size, DType dtype, int64_t 
   return ArrayShape{dtype, 2, static_cast<int32_t>(hidden_size), true};
 }
 
-absl::Status Frame::Run(Stream stream, const int32_t* live_rows, const int32_t* only_if,
-                        std::optional<kernels::ScratchLender> lend) const {
-  lowered.live_rows = live_rows;
-  lowered.only_if = only_if;
-  return plan->Repeat(call, lowered, stream, lend);
+absl::Status Frame::Run(kernels::RunOptions options) const {
+  options.lane.row_states = row_states;
+  return plan->Repeat(call, lowered, options);
 }
 
-absl::StatusOr<const kernels::Pipeline*> Frame::Lower(const int32_t* live_rows) const {
-  lowered.live_rows = live_rows;
-  lowered.only_if = nullptr;
+absl::StatusOr<std::optional<kernels::FusedStages>> Frame::Fused(const int32_t* live_rows) const {
   RETURN_IF_ERROR(plan->Lower(call, lowered));
-  return &lowered.pipeline;
+  return kernels::FuseAll(lowered.pipeline, {.live_rows = live_rows});
 }
 
 absl::Status Layout::Add(const std::shared_ptr<kernels::Plan>& plan) {
@@ -49,31 +45,42 @@ absl::Status Layout::Add(const std::shared_ptr<kernels::Plan>& plan) {
   const Route* route = std::get_if<Route>(&op);
   if (route == nullptr)
     return Invalid("plans must each be of Route, got one of %s", kernels::NameOfOperator(op));
-  kernels::FieldList fields = FieldsOf(*route);
+
   layers_.push_back(kernels::Narrow(route->layer >= 0 ? route->layer : std::ssize(plans_)));
   block_sizes_.push_back(route->block_size);
   ledger_starts_.push_back(ledger_starts_.back() + kernels::CountedIds(*route));
-  const InputShapes& shapes = shapes_.emplace_back(ShapesOf(fields));
+  shapes_.push_back(ShapesOf(FieldsOf(*route)));
   plans_.push_back(plan);
   if (const Tensor& states = route->hidden_states; states.given())
     RETURN_IF_ERROR(TokenShape(states.columns(), states.dtype, max_tokens_).status());
-  if (sources_ == 0) return absl::OkStatus();
-
-  if (route->dispatch_plan)
+  if (sources_ > 0 && route->dispatch_plan)
     return Invalid("dispatch_plan must be false in a merged lane's plans, got true");
-  // A ring has room for any plan's inputs, and requires those that all plans do.
+  return absl::OkStatus();
+}
+
+absl::Status Layout::ShapeRings() {
+  const Route blank;
   size_t number = 0;
-  for (const kernels::Field& field : fields) {
+  for (const kernels::Field& field : FieldsOf(blank)) {
     if (!IsRowInput(field)) continue;
-    const ArrayShape& own = shapes[number];
-    ArrayShape& common = ring_shape_.inputs[number++];
-    const bool required = own.required && (plans_.size() == 1 || common.required);
-    if (common.dtype == DType::kNone) common = own;
-    if (own.dtype != DType::kNone && (own.dtype != common.dtype || own.columns != common.columns)) {
-      return Invalid("a merged lane's plans must all take the same %s, got %s and %s", field.name,
-                     TensorOf(common, 0).ToString(), TensorOf(own, 0).ToString());
+    ArrayShape& common = ring_shape_.inputs.at(number);
+    bool required = true;
+    bool differ = false;
+    for (const InputShapes& shapes : shapes_) {
+      const ArrayShape& own = shapes[number];
+      required &= own.required != 0;
+      if (common.dtype == DType::kNone) common = own;
+      if (own.dtype == DType::kNone || (own.dtype == common.dtype && own.columns == common.columns))
+        continue;
+      differ = true;
+      if (own.required || common.required) {
+        return Invalid("a merged lane's plans must all take the same %s, got %s and %s", field.name,
+                       TensorOf(common, 0).ToString(), TensorOf(own, 0).ToString());
+      }
     }
-    common.required = required;
+    common.required = common.required && required;
+    if (differ) common = {};  // It is optional, so a source that gives it is refused.
+    ++number;
   }
   return absl::OkStatus();
 }
@@ -89,6 +96,7 @@ absl::StatusOr<Layout> Layout::Create(const Plans& plans, int64_t max_tokens, in
   layout.sources_ = static_cast<int32_t>(sources);
   layout.ring_shape_.max_rows = static_cast<int32_t>(max_tokens);
   for (const std::shared_ptr<kernels::Plan>& plan : plans) RETURN_IF_ERROR(layout.Add(plan));
+  if (sources > 0) RETURN_IF_ERROR(layout.ShapeRings());
   layout.ring_ = RingLayout(layout.ring_shape_);
   // Measuring reads no tensor, so any addresses do that lie far enough apart.
   layout.Place(std::bit_cast<char*>(uintptr_t{1} << 40), std::bit_cast<char*>(uintptr_t{2} << 40),
@@ -140,8 +148,8 @@ absl::StatusOr<Frame> Layout::MakeFrame(Request request, BlockSize block_size) c
     frame.inputs[number] = field.tensor().as<char>();
   }
   if (sources_ > 0) {
-    frame.lowered.row_numbers = frame.row_numbers =
-        pack(Tensor::Vector(DType::kInt32, request.rows), inputs_, frame.input_bytes).as<int32_t>();
+    frame.row_states = pack(Tensor::Vector(DType::kUint8, request.rows), inputs_, frame.input_bytes)
+                           .as<kernels::RowState>();
   }
   kernels::Operator bound = frame.call;
   RETURN_IF_ERROR(plan.Bind(bound));
@@ -201,7 +209,8 @@ absl::Status Layout::CheckBlockSize(uint32_t plan, int64_t block_size) const {
 }
 
 Gathering Layout::GatheringOf(Request request, const Frame& frame, const Sources& sources) const {
-  Gathering gathering = {.sources = sources, .row_numbers = frame.row_numbers};
+  Gathering gathering = {
+      .sources = sources, .replay_bit = 1U << ReplayIdsNumber(), .row_states = frame.row_states};
   for (int number = 0; number < kMaxInputs; ++number) {
     if (frame.inputs[number] == nullptr) continue;
     const uint32_t bit = 1U << number;

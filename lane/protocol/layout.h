@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "kernels/engine/plan.h"
+#include "kernels/select/stage.h"
 #include "kernels/size_limits.h"
 #include "lane/protocol/gathering.h"
 #include "lane/protocol/inputs.h"
@@ -31,17 +32,15 @@ absl::StatusOr<ArrayShape> TokenShape(int64_t hidden_size, DType dtype, int64_t 
 
 // The tensors of a step. Its inputs are packed together, and so are its outputs.
 struct Frame {
-  // Routes the inputs into the outputs. The pointers are the device's, and may be null. `only_if`
-  // is as in Pipeline::RunOnlyIf().
-  absl::Status Run(Stream stream, const int32_t* live_rows, const int32_t* only_if = nullptr,
-                   std::optional<kernels::ScratchLender> lend = std::nullopt) const;
-  // What that would run on a GPU.
-  absl::StatusOr<const kernels::Pipeline*> Lower(const int32_t* live_rows) const;
+  // Routes the inputs into the outputs.
+  absl::Status Run(kernels::RunOptions options) const;
+  // What that would run on a GPU, if one kernel can.
+  absl::StatusOr<std::optional<kernels::FusedStages>> Fused(const int32_t* live_rows) const;
 
   kernels::Plan* plan = nullptr;
   Route call;
   std::array<char*, kMaxInputs> inputs = {};  // Null for those that it lacks, or has in place.
-  int32_t* row_numbers = nullptr;             // In a merged lane.
+  kernels::RowState* row_states = nullptr;    // In a merged lane.
   int64_t input_bytes = 0;
   int64_t output_bytes = 0;
   mutable kernels::LoweredCall lowered;
@@ -92,6 +91,8 @@ class Layout {
 
  private:
   absl::Status Add(const std::shared_ptr<kernels::Plan>& plan);
+  // Gives the rings room for any plan's inputs. They require those that all plans do.
+  absl::Status ShapeRings();
   absl::StatusOr<Frame> MakeFrame(Request request, BlockSize block_size = {}) const;
 
   Plans plans_;

@@ -35,7 +35,7 @@ struct Request {
 enum class Verdict : uint16_t {
   kRouted,
   kRoutedByResident,
-  kDeclined,  // The server's plans may be out of date, or a source's entry is amiss.
+  kDeclined,  // The server's plans may be out of date, or a source's entry does not match.
   kRefused,   // The request made no sense, or running it failed.
   kBegun,     // A resident kernel has begun the request after this one.
 };
@@ -56,17 +56,13 @@ struct BlockSize {
 
 // The rest of a merged lane's request, written before it.
 struct Expectation {
-  struct Layer {
-    int32_t layer;
-    int32_t named;
-  };
   struct Source {
     int32_t rows;
     uint32_t taken;  // Its entries up to this one were for earlier steps.
   };
 
   Word<int64_t> step;
-  Word<Layer> layer;
+  Word<int64_t> layer;
   Word<BlockSize> block_size;
   std::array<Word<Source>, kMaxSources> sources;
 };
@@ -80,7 +76,7 @@ struct Mailbox {
   Word<uint64_t> abandoned;  // One more than the request whose sources are no longer awaited.
   Word<uint64_t> paused;     // Not 0 while the server must not route.
   Word<uint64_t> fallbacks;  // For the server's metrics.
-  Word<uint64_t> given_up;   // Not 0 once the owner waits for no source.
+
   alignas(kCacheLine) Expectation expectation;
   alignas(kCacheLine) Word<uint64_t> fallbacks_seen;  // By this server or an earlier one.
 };

@@ -8,44 +8,39 @@
 
 namespace moeroute::lane {
 
-inline constexpr int32_t kAnyLayer = -1;
+inline constexpr int32_t kNoLayer = -1;
 
 // A name cut down to what tells earlier from later. It decides what is dropped, never what is
 // taken.
 struct Order {
   static constexpr int kLayerBits = 10;
-  static constexpr int kBits = 61;
+  static constexpr int kBits = 60;
   static_assert(kMaxLayers <= 1 << kLayerBits);
 
-  // A counted step comes neither before nor after a named one.
-  MOEROUTE_SHARED bool Before(Order other) const {
-    return named == other.named && static_cast<int64_t>((place - other.place) << (64 - kBits)) < 0;
-  }
-  MOEROUTE_SHARED bool Same(Order other) const {
-    return named == other.named && (place - other.place) << (64 - kBits) == 0;
+  MOEROUTE_SHARED bool Before(Order other) const { return Since(other) < 0; }
+  MOEROUTE_SHARED bool Same(Order other) const { return Since(other) == 0; }
+  MOEROUTE_SHARED int64_t Since(Order other) const {
+    return static_cast<int64_t>((place - other.place) << (64 - kBits));
   }
 
   uint64_t place = 0;
-  bool named = false;
 };
 
 struct Name {
   MOEROUTE_SHARED Order order() const {
-    return {static_cast<uint64_t>(step) << Order::kLayerBits | (named ? layer : 0), named};
+    return {static_cast<uint64_t>(step) << Order::kLayerBits | static_cast<uint32_t>(layer)};
+  }
+  MOEROUTE_SHARED bool Is(const Name& other) const {
+    return step == other.step && layer == other.layer;
   }
 
   int64_t step = 0;
-  int32_t layer = kAnyLayer;  // Only a counted step may have any.
-  bool named = false;         // Otherwise `step` counts the calls.
+  int32_t layer = 0;
 };
 
 // A name as a call is given it.
-struct Naming {
-  // `count` is of the calls without a name, this one included.
-  MOEROUTE_SHARED Name Read(int64_t count) const {
-    if (!name.named) return {count, name.layer};
-    return {step != nullptr ? *step : name.step, name.layer, true};
-  }
+struct NameRef {
+  MOEROUTE_SHARED Name Read() const { return {step != nullptr ? *step : name.step, name.layer}; }
 
   Name name;
   const int64_t* step = nullptr;  // In place of name.step.

@@ -11,7 +11,7 @@ namespace moeroute::lane {
 inline constexpr int32_t kRingDepth = 4;
 
 // Where a source writes its entries.
-enum class Place : uint8_t { kHost, kPeerGpu, kSameGpu };
+enum class RingLocation : uint8_t { kHost, kPeerGpu, kSameGpu };
 
 // Describes the rows that a source has sent for one step.
 struct Entry {
@@ -20,13 +20,10 @@ struct Entry {
     uint64_t live : 17 = 0;
     uint64_t inputs : kMaxInputs = 0;  // A bit for each that is given.
     uint64_t place : 2 = 0;
-    uint64_t named : 1 = 0;
-    int64_t layer : 19 = 0;
+    uint64_t layer : Order::kLayerBits = 0;
   };
 
-  MOEROUTE_SHARED Name name() const {
-    return {step, static_cast<int32_t>(details.layer), details.named != 0};
-  }
+  MOEROUTE_SHARED Name name() const { return {step, static_cast<int32_t>(details.layer)}; }
 
   int64_t step = 0;
   Details details;
@@ -34,22 +31,18 @@ struct Entry {
 
 // The step that the owner has last begun to wait for.
 struct Awaited {
-  MOEROUTE_SHARED Order order() const { return {place, named != 0}; }
+  MOEROUTE_SHARED Order order() const { return {place}; }
 
   uint64_t place : Order::kBits = 0;
-  uint64_t named : 1 = 0;
-  uint64_t behind : 1 = 0;  // The last finished step had no entry from this source.
-  uint64_t over : 1 = 0;    // That step was this one.
-};
-
-struct Progress {
-  uint64_t count : 63 = 0;       // Of the submits without a name.
-  uint64_t overflowing : 1 = 0;  // The last submit found the ring full.
+  uint64_t behind : 1 = 0;   // The last finished step had no entry from this source.
+  uint64_t over : 1 = 0;     // That step was this one, or this one will have no reply.
+  uint64_t stalled : 1 = 0;  // The owner has been waiting for some source for a while.
+  uint64_t overdue : 1 = 0;  // For this one.
 };
 
 // What makes an exchange's source slow.
 struct Slowness {
-  uint32_t takes_turns = 0;   // With the owner, on one GPU.
+  uint32_t time_sliced = 0;   // With the owner, on one GPU.
   uint32_t through_host = 0;  // It cannot reach the ring on the GPU.
 };
 
@@ -76,18 +69,18 @@ struct RingShape {
 };
 
 // What a source learns when it joins.
-struct Terms {
+struct RingSpec {
   using Text = std::array<char, 48>;
 
   uint64_t version = 0;
   RingShape shape;
-  int64_t timeout_ns = 0;
+  int64_t source_timeout_ns = 0;
   int64_t reply_timeout_ns = 0;
   int64_t sources = 0;
-  int32_t only_layer = kAnyLayer;  // Of a lane that has one plan.
-  int32_t inputs_on_gpu = 0;       // The server reads the ring on the GPU.
-  uint64_t gpu_ring_bytes = 0;     // 0 if there is none.
-  Text gpu_uuid = {};              // The owner's. Empty for the host.
+  int32_t only_layer = kNoLayer;  // Of a lane that has one plan.
+  int32_t inputs_on_gpu = 0;      // The server reads the ring on the GPU.
+  uint64_t gpu_ring_bytes = 0;    // 0 if there is none.
+  Text gpu_uuid = {};             // The owner's. Empty for the host.
   Text gpu_context = {};
 };
 
@@ -109,17 +102,24 @@ struct Ring {
     MOEROUTE_SHARED Slot& slot(uint32_t number) { return slots[number % kRingDepth]; }
 
     Word<uint64_t> last;
-    Word<Progress> progress;
+
     Word<uint64_t> holder;  // Goes up when another source takes the ticket over.
     std::array<Slot, kRingDepth> slots;
   };
 
-  Terms terms;
+  MOEROUTE_SHARED bool IsGivenUp() const {
+    const uint64_t after = given_up.Load();
+    return after != 0 && after == sent.holder.Load() + 1;
+  }
+
+  RingSpec spec;
 
   // The owner's.
   alignas(kCacheLine) Word<Awaited> awaited;
   Word<uint64_t> freed;    // It has done with the entries up to this one.
   Word<uint64_t> replied;  // The reply array is for this entry.
+  // Only in the ring on the host: one more than the holder that the owner no longer waits for.
+  Word<uint64_t> given_up;
 
   // The source's.
   alignas(kCacheLine) Sent sent;

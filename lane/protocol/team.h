@@ -12,7 +12,7 @@ inline constexpr int kMaxAgreed = kMaxSources + 1;
 inline constexpr int kMostBlocks = 128;
 
 // Where the blocks of a kernel meet. It is all zeros between calls.
-struct Board {
+struct GridScratch {
   std::array<Word<Pick>, size_t{kMostBlocks} * kMaxAgreed> agreed;  // A copy for each block.
   uint32_t finished = 0;
 };

@@ -21,7 +21,7 @@ namespace moeroute::lane {
 struct Rows {
   const char* data = nullptr;
   int64_t stride_bytes = 0;
-  DType ids = DType::kNone;  // Of a vector of ids, which a copy widens to int64.
+  DType ids = DType::kNone;  // Of dense ids, which a copy widens to int64.
 };
 
 // The threads that share a copy: whole warps of a kernel, or one thread of the host. Each calls.
@@ -56,7 +56,8 @@ struct Threads {
   MOEROUTE_SHARED void Copy(const Rows& from, int32_t rows, int32_t row_bytes, char* to) const {
     if (from.ids != DType::kNone) {
       const kernels::Integers ids = {const_cast<char*>(from.data), from.ids};
-      ForEach(rows, [&](int32_t row) { reinterpret_cast<int64_t*>(to)[row] = ids[row]; });
+      ForEach(rows * (row_bytes / 8),
+              [&](int32_t i) { reinterpret_cast<int64_t*>(to)[i] = ids[i]; });
     } else if (from.stride_bytes == row_bytes) {
       CopyBytes(from.data, int64_t{rows} * row_bytes, to);
     } else {
@@ -67,12 +68,16 @@ struct Threads {
     }
   }
 
-  // The first `live` of some dense rows, and zeros for the rest.
-  MOEROUTE_SHARED void CopyOrZero(const char* from, int32_t live, int32_t rows, int32_t row_bytes,
-                                  char* to) const {
+  // All ones is NaN in every floating-point dtype.
+  enum class Filler : uint32_t { kZero = 0, kNan = 0xFFFFFFFF };
+
+  // The first `live` of some dense rows, and the filler for the rest.
+  MOEROUTE_SHARED void CopyOrFill(const char* from, int32_t live, int32_t rows, int32_t row_bytes,
+                                  char* to, Filler filler = Filler::kZero) const {
     const int64_t bytes = int64_t{live} * row_bytes;
     if (live > 0) CopyBytes(from, bytes, to);
-    if (live < rows) Zero(int64_t{rows} * row_bytes - bytes, to + bytes);
+    if (live < rows)
+      Fill(int64_t{rows} * row_bytes - bytes, to + bytes, static_cast<uint32_t>(filler));
   }
 
   MOEROUTE_SHARED void CopyBytes(const char* from, int64_t bytes, char* to) const {
@@ -84,15 +89,17 @@ struct Threads {
 #endif
   }
 
-  MOEROUTE_SHARED void Zero(int64_t bytes, char* to) const {
+  MOEROUTE_SHARED void Fill(int64_t bytes, char* to, uint32_t bits) const {
 #ifdef __CUDA_ARCH__
     const uint32_t wide = Aligned(to, bytes, to) ? bytes / sizeof(uint4) : 0;
 #pragma unroll 1
-    for (uint32_t at = index; at < wide; at += count) reinterpret_cast<uint4*>(to)[at] = {};
+    for (uint32_t at = index; at < wide; at += count)
+      reinterpret_cast<uint4*>(to)[at] = {bits, bits, bits, bits};
 #pragma unroll 1
-    for (uint32_t at = index; wide == 0 && at < bytes; at += count) to[at] = 0;
+    for (uint32_t at = index; wide == 0 && at < bytes; at += count)
+      to[at] = static_cast<char>(bits);
 #else
-    std::memset(to, 0, bytes);
+    std::memset(to, static_cast<uint8_t>(bits), bytes);
 #endif
   }
 

@@ -12,7 +12,7 @@ namespace moeroute::lane {
 uint64_t VersionFor(const kernels::FieldList& fields) {
   std::string table;
   for (const kernels::Field& field : fields)
-    absl::StrAppend(&table, field.name, " ", field.role, " ", field.is_row_mask ? 1 : 0, "\n");
+    absl::StrAppend(&table, field.name, " ", field.role, " ", field.optional_dtype, "\n");
   return kSourceDigest ^ static_cast<uint32_t>(absl::ComputeCrc32c(table));
 }
 

@@ -32,7 +32,7 @@ ServedLane::~ServedLane() {
 
 absl::StatusOr<std::shared_ptr<ServedLane>> ServedLane::Open(Details details) {
   std::shared_ptr<ServedLane> lane(new ServedLane(std::move(details)));
-  const auto turn = lane->device_.is_cuda() ? lane->details_.gpu->Borrow() : nullptr;
+  const auto borrowed = lane->device_.is_cuda() ? lane->details_.gpu->Borrow() : nullptr;
   RETURN_IF_ERROR(lane->Attach());
   return lane;
 }
@@ -120,7 +120,9 @@ absl::StatusOr<std::optional<Delivery>> ServedLane::RunFrame(Request request, co
                                                              uint32_t digest) {
   const auto live = static_cast<int32_t>(request.live);
   const int32_t* const count = device_.is_cuda() ? counts_.as<int32_t>() + live : &live;
-  RETURN_IF_ERROR(frame.Run(queue_.stream, request.live < request.rows ? count : nullptr));
+  RETURN_IF_ERROR(
+      frame.Run({.stream = queue_.stream,
+                 .lane = {.live_rows = request.live < request.rows ? count : nullptr}}));
   const bool slot_is_far = own_outputs_.given();
   return Delivery{.answer = {.verdict = Verdict::kRouted, .digest = digest},
                   .reach = slot_is_far ? Reach::kEverybody : Reach::kThisGpu,
@@ -156,12 +158,11 @@ absl::StatusOr<std::optional<Delivery>> ServedLane::RunMerged(Request request) {
   Gathering gathering = details_.layout.GatheringOf(request, *frame, sources);
   gathering.inputs_on_gpu = !details_.gpu_rings.empty();
 
-  const Expectation::Layer layer = expectation.layer.Load();
-  const Name name = {expectation.step.Load(), layer.layer, layer.named != 0};
+  const Name name = {expectation.step.Load(), static_cast<int32_t>(expectation.layer.Load())};
   Picks picks;
   for (int source = 0; source < sources.count; ++source) {
     picks[source] = gathering.Find(source, *details_.rings[source].as<Ring>(), name, taken[source]);
-    if (picks[source].outcome == Pick::kAmiss) return Unrouted(Verdict::kDeclined);
+    if (picks[source].outcome == Pick::kMismatched) return Unrouted(Verdict::kDeclined);
   }
   if (gathering.Missing(picks.data()) != 0)
     return abandoned ? std::optional(Unrouted(Verdict::kDeclined)) : std::nullopt;
@@ -232,10 +233,10 @@ void ServedLane::TakeBack(const LentLane& lent) {
 
 absl::Status ServedLane::StoreJob(Request request) {
   ASSIGN_OR_RETURN(const Frame* const frame, details_.layout.FrameOf(request));
-  ASSIGN_OR_RETURN(const kernels::Pipeline* const pipeline, frame->Lower(nullptr));
-  if (!pipeline->MayFuse()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const auto fused, frame->Fused(nullptr));
+  if (!fused) return absl::OkStatus();
   const std::vector<char> job =
-      MakeJob(request, *pipeline->select, pipeline->groups,
+      MakeJob(request, fused->select, fused->groups,
               details_.tallies[request.plan].WithOutputs(frame->call.out), queue_.gpu);
   return Queue([&] {
     return cudaMemcpyAsync(lent_lane_->jobs + lent_lane_->PlaceOf(request) * JobBytes(), job.data(),

@@ -8,7 +8,7 @@ import torch
 from deployment import HAS_GPU
 
 import moeroute
-from moeroute.vllm_plugin._afd.meeting import HOST
+from moeroute.vllm_plugin.afd.rendezvous import HOST
 
 pytestmark = pytest.mark.skipif(
     importlib.util.find_spec("vllm") is None, reason="needs vLLM, which is not installed"
@@ -20,7 +20,7 @@ ROWS, HIDDEN, LAYERS = 2, 64, 3
 @pytest.fixture
 def step():
     """Doubles hidden states in each layer."""
-    from moeroute.vllm_plugin._afd.attention import Attention
+    from moeroute.vllm_plugin.afd.attention import Attention
 
     def run(hidden_states):
         end.step += 1
@@ -38,7 +38,7 @@ def step():
         moeroute.connect(address) as router,
         router.lane([], sources=1, device=DEVICE, **sizes) as lane,
     ):
-        offer = {"server": address, "tickets": [[lane.ticket(0)]]}
+        offer = {"server": address, "tickets": [[lane.ticket(0)]], "takes_logits": []}
         Attention.current = end = Attention(HOST, offer, 0, DEVICE)
         yield run
         Attention.current = None

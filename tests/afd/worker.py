@@ -86,7 +86,7 @@ def main(arguments):
     if role and not torch.cuda.is_available():
         arguments["worker_cls"] = f"cpu_workers.{role.capitalize()}"
     if arguments.pop("on_another_node", False):
-        from moeroute.vllm_plugin._afd import attention
+        from moeroute.vllm_plugin.afd import attention
 
         connect = attention.connect
         attention.connect = lambda address: connect(f"{address}.elsewhere")

@@ -16,7 +16,7 @@ import pytest
 import yaml
 
 import moeroute
-from moeroute._program import SERVER
+from moeroute._cli.serve import SERVER
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 ALERTS = DEPLOY / "monitoring/alerts.yaml"

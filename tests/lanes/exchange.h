@@ -26,6 +26,22 @@ inline Tensor RowsAt(Tensor matrix, int64_t first, int64_t rows) {
   return matrix;
 }
 
+// Its owner waits so long for the sources, and for the server.
+inline LaneOptions Carrying(int64_t sources, absl::Duration timeout, int64_t hidden_size = 64,
+                            DType dtype = DType::kBfloat16, int64_t max_tokens = 40) {
+  return {.max_tokens = max_tokens,
+          .timeout = timeout,
+          .sources = sources,
+          .hidden_size = hidden_size,
+          .hidden_dtype = dtype,
+          .source_timeout = timeout};
+}
+
+// In a test of `Lanes`.
+#define MERGED_WITH(options) \
+  Merged(Open({*plan_}, options), router_, *plan_, prototype_, device(), stream_.get())
+#define EXCHANGE(options) Exchange(MERGED_WITH(options), options)
+
 // Takes the parts of a step one by one. Each names what is wrong, if anything is.
 class Exchange : public Merged {
  public:
@@ -42,8 +58,8 @@ class Exchange : public Merged {
   }
 
   std::string Wait(const std::vector<Route>& batches, const StepName& name, bool routed = true) {
-    CHECK_OK(
-        lane.Expect(routed ? std::optional(plan_) : std::nullopt, RowsOf(batches), name, stream_));
+    CHECK_OK(lane.Expect(routed ? std::optional(plan_) : std::nullopt, RowsOf(batches),
+                         Numbered(name), stream_));
     const Route::Outputs outputs = OrDie(lane.Wait(stream_));
     CHECK_OK(kernels::Synchronize(device_, stream_));
     batches_ = batches;
@@ -61,31 +77,45 @@ class Exchange : public Merged {
 
   // Sends the batches too, and leaves the server time to route them.
   std::string WaitLate(const std::vector<Route>& batches) {
-    CHECK_OK(lane.Expect(plan_, RowsOf(batches), stream_));
+    CHECK_OK(lane.Expect(plan_, RowsOf(batches), Numbered({}), stream_));
     for (size_t source = 0; source < batches.size(); ++source) Submit(source, batches[source], {});
     absl::SleepFor(absl::Milliseconds(5));
-    return Difference(OrDie(lane.Wait(stream_)), batches);
+    const Route::Outputs outputs = OrDie(lane.Wait(stream_));
+    CHECK_OK(lane.Reply(outputs.hidden_states, stream_));
+    const std::string wrong = Difference(outputs, batches);
+    for (size_t source = 0; source < batches.size(); ++source) CHECK_OK(Receive(source).first);
+    return wrong;
   }
 
-  void Reply() {
+  absl::Status TryReply(bool latest = false) {
     const Tensor placed = OrDie(kernels::Clone(reply_, device_, stream_));
-    CHECK_OK(lane.Reply(placed, stream_));
-    CHECK_OK(kernels::Synchronize(device_, stream_));
+    absl::Status status = lane.Reply(placed, stream_, latest);
+    status.Update(lane.Check(stream_));
+    return status;
+  }
+  void Reply(bool latest = false) { CHECK_OK(TryReply(latest)); }
+
+  // How a source's step ends, and what it receives, over noise.
+  std::pair<absl::Status, Tensor> Receive(size_t source, bool latest = false) {
+    const Tensor output = OrDie(kernels::Clone(Tokens(sent_[source].rows()), device_, stream_));
+    absl::Status status = sources[source].Receive(output, stream_, latest);
+    status.Update(sources[source].Check(stream_));
+    return {status, OrDie(kernels::Clone(output, Device::Cpu(), stream_))};
   }
 
-  // What a source receives, over noise.
-  std::string Received(size_t source) {
-    const Tensor output = OrDie(kernels::Clone(Tokens(sent_[source].rows()), device_, stream_));
-    CHECK_OK(sources[source].Receive(output, stream_));
-    CHECK_OK(kernels::Synchronize(device_, stream_));
-    return BytesOf(output);
+  // The error of a step that must fail, and leave nothing but NaN.
+  absl::Status Failure(size_t source) {
+    const auto [status, output] = Receive(source);
+    EXPECT_THAT(ValuesOf(output), testing::Each(testing::IsNan()));
+    return status;
   }
-  bool ReceivesZeros(size_t source) { return Received(source) == BytesOf(sent_[source], Dead({})); }
-  bool ReceivesItsRows(size_t source) {
+
+  bool ReceivesItsRows(size_t source, bool latest = false) {
     int64_t first = 0;
     for (size_t earlier = 0; earlier < source; ++earlier) first += batches_[earlier].logits.rows();
-    return Received(source) ==
-           BytesOf(RowsAt(reply_, first, sent_[source].rows()), batches_[source]);
+    const auto [status, output] = Receive(source, latest);
+    return status.ok() && BytesOf(output) == BytesOf(RowsAt(reply_, first, sent_[source].rows()),
+                                                     batches_[source]);
   }
 
   std::string Finish() {

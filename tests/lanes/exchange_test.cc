@@ -4,6 +4,8 @@
 #include <numeric>
 #include <thread>
 
+#include <absl/cleanup/cleanup.h>
+
 #include "kernels/engine/tensor_memory.h"
 #include "kernels/select/tuning.h"
 #include "tests/lanes/exchange.h"
@@ -19,18 +21,6 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 
 constexpr absl::Duration kTimeout = absl::Milliseconds(50);
-
-LaneOptions Carrying(int64_t sources, absl::Duration timeout, int64_t hidden_size = 64,
-                     DType dtype = DType::kBfloat16, int64_t max_tokens = 40) {
-  return {.max_tokens = max_tokens,
-          .timeout = timeout,
-          .sources = sources,
-          .hidden_size = hidden_size,
-          .hidden_dtype = dtype};
-}
-
-#define EXCHANGE(options) \
-  Exchange({Open({*plan_}, options), router_, *plan_, prototype_, device(), stream_.get()}, options)
 
 TEST_P(Lanes, CarryHiddenStatesOutAndTheReplyBack) {
   for (const auto& [hidden_size, dtype] :
@@ -80,7 +70,7 @@ TEST_P(Lanes, CarryTwoMicroBatchesWhoseRoutesTheServerPrepares) {
   }));
 }
 
-TEST_P(Lanes, GiveZerosForAMissingSourceAndToIt) {
+TEST_P(Lanes, GoOnWithoutAMissingSourceWhoseOwnStepFails) {
   Exchange exchange = EXCHANGE(Carrying(2, kTimeout));
   const std::vector batches = {Inputs(2), Inputs(3)};
   EXPECT_EQ(exchange.Whole(batches, {0}), "");
@@ -90,7 +80,7 @@ TEST_P(Lanes, GiveZerosForAMissingSourceAndToIt) {
   exchange.Submit(1, batches[1], {1});
   exchange.Reply();
   EXPECT_TRUE(exchange.ReceivesItsRows(0));
-  EXPECT_TRUE(exchange.ReceivesZeros(1));
+  EXPECT_THAT(exchange.Failure(1), FailsWith(kDeadlineExceeded, "step 1, layer 0 has no reply"));
   EXPECT_EQ(exchange.Whole(batches, {2}), "");
   EXPECT_EQ(exchange.sources[0].stats().unanswered, 0);
   EXPECT_EQ(exchange.sources[1].stats().unanswered, 1);
@@ -114,6 +104,8 @@ TEST_P(Lanes, AlignAStepToItsOwnBlockSize) {
       CHECK_OK(kernels::Synchronize(device(), stream_.get()));
       EXPECT_EQ(MergedDifference(outputs, prototype, batches), "") << block_size;
       EXPECT_EQ(outputs.experts_ids.given(), block_size != 0);
+      CHECK_OK(exchange.lane.Reply(outputs.hidden_states, stream_.get()));
+      for (const int source : {0, 1}) CHECK_OK(exchange.Receive(source).first);
       return exchange.lane.stats().served > served;
     }));
   }
@@ -128,7 +120,7 @@ TEST_P(Lanes, AlignAStepToItsOwnBlockSize) {
   EXPECT_EQ(exchange.Whole({Inputs(40), Inputs(40)}, {step}), "");
 }
 
-// A replica shows its row's number, and a served step that the kernel behind it has done nothing.
+// A replica shows its row, and a served step that the kernel behind it has done nothing.
 TEST_P(Lanes, RouteWithoutAlignmentInEachSpecialisedKernel) {
   for (const kernels::SelectTuning& tuning : kernels::kSelectTunings) {
     if (!tuning.specialised()) continue;
@@ -178,7 +170,7 @@ TEST_P(Lanes, WaitForASourcePastTheServersTimeOutUntilTheyGiveUp) {
   const Tensor tokens = exchange.Tokens(2);
   EXPECT_THAT(wait_beside(0, [&] { CHECK_OK(exchange.sources[0].Submit({}, tokens, {0, 0})); }),
               testing::IsEmpty());
-  EXPECT_THAT(wait_beside(1, [&] { exchange.lane.GiveUp(); }), ElementsAre(0));
+  EXPECT_THAT(wait_beside(1, [&] { CHECK_OK(exchange.lane.GiveUp()); }), ElementsAre(0));
   // These would otherwise take ten minutes.
   for (int64_t step = 2; step < 12; ++step) EXPECT_THAT(wait_beside(step, [] {}), ElementsAre(0));
 
@@ -196,14 +188,14 @@ TEST_P(Lanes, EndAReceiveWhenTheOwnerMovesOnOrCloses) {
   exchange.Submit(0, batch, {0});
   EXPECT_EQ(exchange.Wait({batch}, {0}), "");
   EXPECT_EQ(exchange.Wait({Dead(batch)}, {1}), "");
-  EXPECT_TRUE(exchange.ReceivesZeros(0));
+  EXPECT_THAT(exchange.Failure(0), FailsWith(kDeadlineExceeded, "has no reply"));
   EXPECT_FALSE(exchange.sources[0].stats().owner_gone);
 
   exchange.Submit(0, batch, {2});
   StopServer();
   StartServer();
   exchange.lane = Open({*plan_}, options);
-  EXPECT_TRUE(exchange.ReceivesZeros(0));
+  EXPECT_THAT(exchange.Failure(0), FailsWith(kUnavailable, "owner has closed it, or died"));
   EXPECT_TRUE(exchange.sources[0].stats().owner_gone);
   EXPECT_EQ(exchange.sources[0].stats().unanswered, 2);
 
@@ -219,10 +211,10 @@ TEST_P(Lanes, NeverGiveAReplyThatCameLateToTheNextStep) {
   const Route batch = Inputs(2);
   exchange.Submit(0, batch, {0});
   EXPECT_EQ(exchange.Wait({batch}, {0}), "");
-  EXPECT_TRUE(exchange.ReceivesZeros(0));
+  EXPECT_THAT(exchange.Failure(0), FailsWith(kDeadlineExceeded, "has no reply"));
   exchange.Submit(0, batch, {1});
   exchange.Reply();
-  EXPECT_TRUE(exchange.ReceivesZeros(0));
+  EXPECT_THAT(exchange.Failure(0), FailsWith(kDeadlineExceeded, "has no reply"));
   EXPECT_EQ(exchange.Whole({batch}, {2}), "");
 }
 
@@ -253,6 +245,7 @@ class ExchangeAcross : public Lanes {
     const Lane lane = Open({*plan_}, Carrying(1, kPatient, 4096));
     const LaneSource source = OrDie(LaneSource::Join(router_, OrDie(lane.Ticket(0))));
     const auto theirs = OrDie(kernels::NewStream(other));
+    int64_t step = 0;
     for (const int64_t rows : {1, 40, 7, 1, 40}) {
       const Route inputs = Inputs(rows);
       const Route placed = std::get<Route>(CopiedTo(other, inputs));
@@ -264,8 +257,8 @@ class ExchangeAcross : public Lanes {
       };
       const Tensor tokens = slice(OrDie(kernels::Clone(wide, other, nullptr)));
       const Tensor output = OrDie(kernels::Allocate(tokens, other));
-      CHECK_OK(source.Submit(placed, tokens, {}, theirs.get()));
-      CHECK_OK(lane.Expect(*plan_, {&rows, 1}, stream_.get()));
+      CHECK_OK(source.Submit(placed, tokens, {++step}, theirs.get()));
+      CHECK_OK(lane.Expect(plan_, {&rows, 1}, {step}, stream_.get()));
       const Route::Outputs outputs = OrDie(lane.Wait(stream_.get()));
       CHECK_OK(lane.Reply(outputs.hidden_states, stream_.get()));
       CHECK_OK(source.Receive(output, theirs.get()));
@@ -291,8 +284,8 @@ TEST_P(ExchangeAcross, TwoGpus) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, ExchangeAcross,
-                         testing::Values(Placement{"HostOwner"}, Placement{"GpuOwner", kGpu, kGpu},
-                                         Placement{.name = "GpuOwnerPinned",
+                         testing::Values(LaneSetup{"HostOwner"}, LaneSetup{"GpuOwner", kGpu, kGpu},
+                                         LaneSetup{.name = "GpuOwnerPinned",
                                                    .device = kGpu,
                                                    .server = kGpu,
                                                    .embedded = true,
@@ -315,6 +308,7 @@ TEST_P(Lanes, KeepASourcesGraphWhenItsOwnerRestarts) {
     CHECK_OK(source.Submit({}, tokens, {step, 0}, theirs.get()));
     CHECK_OK(source.Receive(output, theirs.get()));
   });
+  const absl::Cleanup close = [&] { source.Close(); };
   for (const int64_t number : {5, 6, 0, 1, 0, 1, 0, 1, 0, 1}) {
     if (number == 0) {
       exchange.lane = Open({*plan_}, Carrying(1, kPatient));
@@ -354,7 +348,7 @@ TEST_P(Lanes, RefuseBadExchangeCallsAndGoOn) {
     return OrDie(kernels::Clone(exchange.Tokens(rows), device(), nullptr));
   };
   const Route inputs = std::get<Route>(CopiedTo(device(), Inputs(2)));
-  EXPECT_THAT(source.Submit(inputs), IsInvalid("hidden_states must be bfloat16"));
+  EXPECT_THAT(source.Submit(inputs, {}, {0}), IsInvalid("hidden_states must be bfloat16"));
   EXPECT_THAT(source.Submit(inputs, tokens(41), {}),
               IsInvalid("hidden_states must have at most max_tokens (40) rows, got 41"));
   EXPECT_THAT(source.Submit(inputs, tokens(3), {}), IsInvalid("logits must be bfloat16 [3, 256]"));

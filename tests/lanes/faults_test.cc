@@ -16,7 +16,7 @@ TEST_P(Lanes, LoseNoStepWhileTheServerFreezesDiesAndRestarts) {
   SKIP_UNLESS_PROCESSES_MAY_BE_KILLED();
   // The second is beyond what one launch routes.
   for (const int64_t rows : {4, 600}) {
-    const Lane lane = Open(kTimeout, OnTimeout::kLocal, rows);
+    const Lane lane = ForGraphs(Open(kTimeout, OnTimeout::kLocal, rows));
     const Route placed = std::get<Route>(CopiedTo(device(), Inputs(rows)));
     Route::Outputs outputs;
     const auto run = [&] { outputs = OrDie(lane.Run(*plan_, placed, stream_.get())); };

@@ -2,7 +2,7 @@
 
 namespace moeroute::test {
 
-void PrintTo(const Placement& placement, std::ostream* out) { *out << placement.name; }
+void PrintTo(const LaneSetup& setup, std::ostream* out) { *out << setup.name; }
 
 void Lanes::SetUp() {
   SKIP_WITHOUT_GPUS(std::max(device().cuda_ordinal, GetParam().server.cuda_ordinal) + 1);
@@ -76,19 +76,19 @@ std::string Lanes::Difference(const Route::Outputs& outputs, Route prototype, co
 INSTANTIATE_TEST_SUITE_P(
     , Lanes,
     testing::Values(
-        Placement{"HostClient"}, Placement{"HostClientOfAGpu", {}, kGpu},
-        Placement{"GpuClient", kGpu, kGpu},
-        Placement{.name = "GpuEmbedded", .device = kGpu, .server = kGpu, .embedded = true},
-        Placement{
+        LaneSetup{"HostClient"}, LaneSetup{"HostClientOfAGpu", {}, kGpu},
+        LaneSetup{"GpuClient", kGpu, kGpu},
+        LaneSetup{.name = "GpuEmbedded", .device = kGpu, .server = kGpu, .embedded = true},
+        LaneSetup{
             .name = "GpuPinned", .device = kGpu, .server = kGpu, .embedded = true, .pinned = true},
-        Placement{.name = "GpuResident",
+        LaneSetup{.name = "GpuResident",
                   .device = kGpu,
                   .server = kGpu,
                   .embedded = true,
                   .resident = true},
-        Placement{.name = "GpuResidentUnderMps", .device = kGpu, .server = kGpu, .resident = true},
-        Placement{"TwoGpus", kGpu, Device::Cuda(1)},
-        Placement{
+        LaneSetup{.name = "GpuResidentUnderMps", .device = kGpu, .server = kGpu, .resident = true},
+        LaneSetup{"TwoGpus", kGpu, Device::Cuda(1)},
+        LaneSetup{
             .name = "TwoGpusPinned", .device = kGpu, .server = Device::Cuda(1), .pinned = true}),
     [](const auto& info) { return info.param.name; });
 

@@ -14,7 +14,7 @@
 
 namespace moeroute::test {
 
-struct Placement {
+struct LaneSetup {
   std::string name;
   Device device;
   Device server;
@@ -23,14 +23,15 @@ struct Placement {
   bool pinned = false;
 };
 
-void PrintTo(const Placement& placement, std::ostream* out);
+void PrintTo(const LaneSetup& setup, std::ostream* out);
 
-class Lanes : public testing::TestWithParam<Placement> {
+class Lanes : public testing::TestWithParam<LaneSetup> {
  protected:
   // So long that a busy machine does not reach it.
   static constexpr absl::Duration kPatient = absl::Seconds(10);
 
   void SetUp() override;
+  void TearDown() override { std::ranges::for_each(captured_, &Lane::Close); }
   void StartServer();
   static Device device() { return GetParam().device; }
   // Where its lanes should be served.
@@ -41,6 +42,9 @@ class Lanes : public testing::TestWithParam<Placement> {
   Lane Open(const std::vector<Plan<Route>>& plans, LaneOptions options);
   Lane Open(absl::Duration timeout = kPatient, OnTimeout on_timeout = OnTimeout::kLocal,
             int64_t max_tokens = 16);
+  // One that a graph captures does not end by itself, so this is closed after the test.
+  Lane ForGraphs(const Lane& lane) { return captured_.emplace_back(lane); }
+
   // Fresh logits for the plan, in host memory.
   Route Inputs(int64_t rows);
   // Takes a step with host inputs, and returns the name of the first output that differs from a
@@ -61,6 +65,7 @@ class Lanes : public testing::TestWithParam<Placement> {
   Route prototype_;  // DeepSeek-V3's, with blocks of 8.
   Router router_ = Router::Local();
   std::optional<Plan<Route>> plan_;
+  std::vector<Lane> captured_;
 };
 
 }  // namespace moeroute::test

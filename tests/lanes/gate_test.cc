@@ -82,14 +82,19 @@ TEST_P(Lanes, ReplayAGate) {
     gated.Reload();
   }
   EXPECT_EQ(lane.stats().fallbacks, 0);
+  lane.Close();
 }
 
 TEST_P(Lanes, MergeSourcesThatSendOnlyHiddenStates) {
   for (const int64_t hidden_size : {int64_t{0}, kHidden}) {
     SCOPED_TRACE(hidden_size);
     Gated gated(router_, prototype_, device());
-    const LaneOptions options = {
-        .max_tokens = 9, .timeout = absl::Seconds(1), .sources = 2, .hidden_size = hidden_size};
+    const LaneOptions options = {.max_tokens = 9,
+                                 .timeout = absl::Seconds(1),
+                                 .sources = 2,
+                                 .hidden_size = hidden_size,
+                                 .source_timeout = absl::Seconds(1),
+                                 .on_missing = OnMissing::kSkip};
     Merged merged(Open({*gated.plan}, options), router_, *gated.plan, prototype_, device(),
                   stream_.get());
     // More steps than a ring has slots. In the last one the first source is silent.

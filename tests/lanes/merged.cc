@@ -18,17 +18,21 @@ Merged::Merged(Lane opened, const Router& router, Plan<Route> plan, Route protot
     sources.push_back(OrDie(LaneSource::Join(router, OrDie(lane.Ticket(std::ssize(sources))))));
 }
 
+StepName Merged::Numbered(const StepName& name, std::optional<size_t> source) {
+  return std::holds_alternative<std::monostate>(name.step) ? StepName{++calls_[source], 0} : name;
+}
+
 void Merged::Send(size_t source, const Route& inputs, const StepName& name,
                   const Tensor& hidden_states) {
   const Route placed = std::get<Route>(CopiedTo(device_, inputs));
   const Tensor tokens =
       hidden_states.given() ? OrDie(kernels::Clone(hidden_states, device_, stream_)) : Tensor();
-  CHECK_OK(sources[source].Submit(placed, tokens, name, stream_));
+  CHECK_OK(sources[source].Submit(placed, tokens, Numbered(name, source), stream_));
   CHECK_OK(kernels::Synchronize(device_, stream_));
 }
 
 std::string Merged::Receive(const std::vector<Route>& batches, const StepName& name) {
-  CHECK_OK(lane.Expect(plan_, RowsOf(batches), name, stream_));
+  CHECK_OK(lane.Expect(plan_, RowsOf(batches), Numbered(name), stream_));
   return Difference(OrDie(lane.Wait(stream_)), batches);
 }
 
@@ -51,30 +55,39 @@ std::vector<int64_t> Merged::RowsOf(const std::vector<Route>& batches) {
 
 std::string MergedDifference(const Route::Outputs& outputs, const Route& prototype,
                              const std::vector<Route>& batches) {
-  Values weights;
-  Values ids;
+  Values logits;
+  Values padding;
+  Values input_ids;
+  std::map<size_t, float> dead_weights;  // By row.
   for (const Route& batch : batches) {
-    Route call = prototype;
-    for (const auto member :
-         {&Route::logits, &Route::live_rows, &Route::is_padding, &Route::input_ids})
-      call.*member = batch.*member;
-    const Route::Outputs own = OrDie(Router::Local().Run(call));
-    std::ranges::copy(ValuesOf(own.weights), std::back_inserter(weights));
-    std::ranges::copy(ValuesOf(own.ids), std::back_inserter(ids));
+    const auto append = [](const Values& more, Values& to) {
+      to.insert(to.end(), more.begin(), more.end());
+    };
+    const int64_t rows = batch.logits.rows();
+    append(ValuesOf(batch.logits), logits);
+    append(batch.is_padding.given() ? ValuesOf(batch.is_padding) : Values(rows), padding);
+    if (batch.input_ids.given()) append(ValuesOf(batch.input_ids), input_ids);
+    const int64_t live = batch.live_rows.given() ? *batch.live_rows.as<int32_t>() : rows;
+    for (size_t row = padding.size() - rows + std::max<int64_t>(live, 0); row < padding.size();
+         ++row) {
+      padding[row] = 1;
+      dead_weights[row] = live < 0 ? NAN : 0;
+    }
   }
-  const int64_t columns = outputs.ids.columns();
-  const Tensor all_ids = MatrixOf(columns, ids, DType::kInt32);
-  const auto aligned = prototype.block_size == 0
-                           ? AlignBlockSize::Outputs()
-                           : OrDie(Router::Local().Run(AlignBlockSize{
-                                 .topk_ids = all_ids,
-                                 .num_experts = std::max(prototype.config.num_experts,
-                                                         prototype.num_physical_experts),
-                                 .block_size = prototype.block_size}));
-  return FirstDifference(
-      Route{.out = outputs},
-      Route{.out = {MatrixOf(columns, weights), all_ids, aligned.sorted_token_ids,
-                    aligned.experts_ids, aligned.num_tokens_post_pad}});
+  Route call = prototype;
+  call.logits = MatrixOf(prototype.logits.columns(), logits, batches[0].logits.dtype);
+  call.is_padding = VectorOf(padding, DType::kUint8);
+  if (prototype.config.hash_routing) call.input_ids = VectorOf(input_ids, DType::kInt64);
+  const Route::Outputs local = OrDie(Router::Local().Run(call));
+  const int64_t columns = local.weights.columns();
+  for (const auto [row, weight] : dead_weights)
+    std::fill_n(local.weights.as<float>() + row * columns, columns, weight);
+  return FirstDifference(Route{.out = outputs}, Route{.out = local});
+}
+
+Route Lost(Route batch) {
+  batch.live_rows = VectorOf({-1}, DType::kInt32);
+  return batch;
 }
 
 Route Dead(Route batch) {

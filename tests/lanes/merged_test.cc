@@ -1,7 +1,7 @@
 // Lanes with several sources.
 #include "tests/lanes/merged.h"
 #include "kernels/engine/tensor_memory.h"
-#include "tests/lanes/fixture.h"
+#include "tests/lanes/exchange.h"
 #include "tests/support/graph.h"
 
 namespace moeroute::test {
@@ -12,9 +12,15 @@ using testing::IsEmpty;
 
 constexpr absl::Duration kTimeout = absl::Milliseconds(50);
 
-#define MERGED(sources, timeout)                                                         \
-  Merged(Open({*plan_}, {40, {}, timeout, OnTimeout::kLocal, sources}), router_, *plan_, \
-         prototype_, device(), stream_.get())
+LaneOptions Skipping(int64_t sources, absl::Duration timeout) {
+  return {.max_tokens = 40,
+          .timeout = timeout,
+          .sources = sources,
+          .source_timeout = timeout,
+          .on_missing = OnMissing::kSkip};
+}
+
+#define MERGED(sources, timeout) MERGED_WITH(Skipping(sources, timeout))
 
 TEST_P(Lanes, MergeUnequalBatchesInSourceOrder) {
   Merged merged = MERGED(6, kPatient);
@@ -35,7 +41,7 @@ TEST_P(Lanes, MergeUnequalBatchesInSourceOrder) {
   EXPECT_THAT(merged.lane.stats().missed_steps, testing::Each(0));
 }
 
-TEST_P(Lanes, NumberAMergedRowWithinItsSource) {
+TEST_P(Lanes, GiveWhatALocalCallGivesOnTheSameRows) {
   const Route replicated = {
       .config = {2, 1},
       .logits = MatrixOf(2, {}),
@@ -66,7 +72,7 @@ TEST_P(Lanes, NumberAMergedRowWithinItsSource) {
   }
 }
 
-TEST_P(Lanes, NameASourceThatIsLateOrAmissAndKeepItsRows) {
+TEST_P(Lanes, NameASourceThatIsLateOrMismatchedAndKeepItsRows) {
   Merged merged = MERGED(3, kTimeout);
   const std::vector batches = {Inputs(2), Inputs(3), Inputs(4)};
   merged.Send(0, batches[0]);
@@ -114,6 +120,7 @@ TEST_P(Lanes, TakeANewSourceForADeadOneAndOutliveTheirServer) {
     EXPECT_EQ(merged.Receive({batches[0], Dead(batches[1])}), "");
   }
   merged.sources.push_back(OrDie(LaneSource::Join(router_, OrDie(merged.lane.Ticket(1)))));
+  for (int step = 0; step < 3; ++step) merged.Send(1, Inputs(3));  // For those that have gone.
   EXPECT_EQ(merged.Step(batches), "");
   StopServer();
   for (int step = 0; step < 3; ++step) EXPECT_EQ(merged.Step({Inputs(1), Inputs(9)}), "");
@@ -133,20 +140,24 @@ TEST_P(Lanes, MergeInsideGraphs) {
   std::vector<Route> placed;
   placed.reserve(batches.size());
   for (const Route& batch : batches) placed.push_back(std::get<Route>(CopiedTo(kGpu, batch)));
+  const Tensor step = OrDie(kernels::Clone(VectorOf({0}, DType::kInt64), kGpu, nullptr));
   Route::Outputs outputs;
   const Graph graph(stream_.get(), [&] {
-    CHECK_OK(merged.lane.Expect(*plan_, Merged::RowsOf(batches), stream_.get()));
-    for (int i = 0; i < 2; ++i) CHECK_OK(merged.sources[i].Submit(placed[i], stream_.get()));
+    CHECK_OK(merged.lane.Expect(plan_, Merged::RowsOf(batches), {step}, stream_.get()));
+    for (int i = 0; i < 2; ++i)
+      CHECK_OK(merged.sources[i].Submit(placed[i], {}, {step}, stream_.get()));
     outputs = OrDie(merged.lane.Wait(stream_.get()));
   });
   for (int replay = 0; replay < 300; ++replay) {
     batches = {Inputs(5), Inputs(40)};
     for (int i = 0; i < 2; ++i)
       ASSERT_OK(kernels::Copy(batches[i].logits, placed[i].logits, stream_.get()));
+    ASSERT_OK(kernels::Copy(VectorOf({1.0 * replay}, DType::kInt64), step, stream_.get()));
     graph.Launch();
     ASSERT_EQ(merged.Difference(outputs, batches), "") << replay;
   }
   EXPECT_EQ(merged.lane.stats().served, 300);
+  merged.lane.Close();
 }
 
 TEST_P(Lanes, TakeOnlyTheEntryThatIsNamed) {
@@ -172,10 +183,8 @@ TEST_P(Lanes, TakeOnlyTheEntryThatIsNamed) {
   const Route later = send(0, {10, 0});
   EXPECT_EQ(merged.Receive({dead, early}, {9, 0}), "");
   EXPECT_EQ(merged.Receive({later, send(1, {10, 0})}, {10, 0}), "");
-  // A counted entry is no named step's.
-  send(0, {});
-  EXPECT_EQ(merged.Receive({dead, send(1, {1, 0})}, {1, 0}), "");
-  EXPECT_THAT(merged.lane.stats().missed_steps, ElementsAre(2, 2));
+
+  EXPECT_THAT(merged.lane.stats().missed_steps, ElementsAre(1, 2));
 }
 
 TEST_P(Lanes, NameAStepsLayerByItsPlan) {
@@ -204,15 +213,16 @@ TEST_P(Lanes, NameAStepsLayerByItsPlan) {
 TEST_P(Lanes, RefuseBadMergedCallsAndGoOn) {
   Merged merged = MERGED(2, kPatient);
   const auto expect = [&](const std::vector<int64_t>& rows) {
-    return merged.lane.Expect(*plan_, rows);
+    return merged.lane.Expect(plan_, rows, {0});
   };
   EXPECT_THAT(expect({1}), IsInvalid("a count for each of the lane's 2 sources, got 1"));
   EXPECT_THAT(expect({1, 41}), IsInvalid("between 0 and max_tokens (40), got 41"));
   EXPECT_THAT(merged.lane.Submit(*plan_, Inputs(1)), IsInvalid("row counts, got logits"));
-  EXPECT_THAT(Open().Expect(*plan_, {}), IsInvalid("must be given logits, got row counts"));
+  EXPECT_THAT(Open().Expect(plan_, {}, {0}), IsInvalid("must be given logits, got row counts"));
   EXPECT_THAT(merged.lane.Ticket(2), IsInvalid("below the lane's sources (2), got 2"));
-  EXPECT_THAT(merged.sources[0].Submit(Inputs(41)), IsInvalid("max_tokens (40) rows, got 41"));
-  EXPECT_THAT(merged.sources[0].Submit({.logits = RowOf({0})}),
+  EXPECT_THAT(merged.sources[0].Submit(Inputs(41), {}, {0}),
+              IsInvalid("max_tokens (40) rows, got 41"));
+  EXPECT_THAT(merged.sources[0].Submit({.logits = RowOf({0})}, {}, {0}),
               IsInvalid("must be bfloat16 [1, 256]"));
   std::string ticket = OrDie(merged.lane.Ticket(0));
   ticket[0] = ticket[0] == '0' ? '1' : '0';

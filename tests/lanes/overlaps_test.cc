@@ -120,7 +120,7 @@ TEST_P(Lanes, CloseDuringAnothersCapture) {
   SKIP_ON_THE_HOST();
   std::optional closing = Open();
   EXPECT_EQ(Step(*closing, Inputs(4)), "");
-  std::optional lane = Open(absl::Milliseconds(50));
+  std::optional lane = ForGraphs(Open(absl::Milliseconds(50)));
   const Route inputs = Inputs(4);
   const Route placed = std::get<Route>(CopiedTo(kGpu, inputs));
   Route::Outputs outputs;

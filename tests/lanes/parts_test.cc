@@ -18,12 +18,12 @@ using testing::ElementsAre;
 struct Extended {
   kernels::FieldList fields() {
     kernels::FieldList list = lane::FieldsOf(route);
-    list.Input("replay_ids", replay_ids);
+    list.Input("new_ids", new_ids);
     return list;
   }
 
   Route route = {.logits = MatrixOf(4, Values(8))};
-  Tensor replay_ids = MatrixOf(2, {3, 1, 0, 2}, DType::kInt32);
+  Tensor new_ids = MatrixOf(2, {3, 1, 0, 2}, DType::kInt32);
 };
 
 TEST(LaneInputs, ANewOneIsCheckedAndCarriedFromItsFieldAlone) {
@@ -37,16 +37,16 @@ TEST(LaneInputs, ANewOneIsCheckedAndCarriedFromItsFieldAlone) {
                        reinterpret_cast<char*>(copy.data()));
   EXPECT_THAT(copy, ElementsAre(3, 1, 0, 2));
   EXPECT_EQ(lane::RingLayout({2, shapes}).inputs[number].row_bytes, 8);
-  call.replay_ids = {};
-  EXPECT_THAT(checker.Check(call.fields(), shapes), IsInvalid("replay_ids must be int32 [2, 2]"));
+  call.new_ids = {};
+  EXPECT_THAT(checker.Check(call.fields(), shapes), IsInvalid("new_ids must be int32 [2, 2]"));
 }
 
 TEST(LaneVersion, ChangesWithTheFieldsAndIsCheckedWhenASourceJoins) {
   const uint64_t other = lane::VersionFor(Extended().fields());
   EXPECT_NE(other, lane::LayoutVersion());
   const memory::Shareable ring = OrDie(memory::CreateHost(sizeof(lane::Ring)));
-  ring.region.as<lane::Ring>()->terms.version = other;
-  EXPECT_THAT(lane::Membership::TermsIn(ring.descriptor),
+  ring.region.as<lane::Ring>()->spec.version = other;
+  EXPECT_THAT(lane::Membership::SpecIn(ring.descriptor),
               IsInvalid(absl::StrFormat("the ring must have version %x, got %x",
                                         lane::LayoutVersion(), other)));
 }
@@ -62,8 +62,8 @@ TEST(LaneChannel, AStepThatIsRoutedInLineReleasesTheServer) {
     Perform(lane::ExpectCall{.lane = channel, .has_plan = true}, team);
     const lane::Answer answer = {static_cast<uint16_t>(mailbox.request.Load().sequence)};
     if (answered) header.answer.Put(answer);
-    int32_t row_numbers = 0;
-    Perform(lane::MergeCall{.lane = channel, .gathering = {.row_numbers = &row_numbers}}, team);
+    kernels::RowState row_states = {};
+    Perform(lane::MergeCall{.lane = channel, .gathering = {.row_states = &row_states}}, team);
     header.answer.Put(answer);
     return mailbox.abandoned.Load() == answer.sequence + 1U;
   };

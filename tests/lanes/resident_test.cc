@@ -11,7 +11,7 @@ namespace moeroute::test {
 namespace {
 
 #define SKIP_UNLESS_RESIDENT() \
-  if (!GetParam().resident) GTEST_SKIP() << "needs a placement with a resident kernel"
+  if (!GetParam().resident) GTEST_SKIP() << "needs a lane with a resident kernel"
 
 TEST_P(Lanes, AResidentKernelGivesEveryModelsBitsAtEveryStage) {
   SKIP_UNLESS_RESIDENT();
@@ -57,7 +57,7 @@ TEST_P(Lanes, AResidentKernelGivesEveryModelsBitsAtEveryStage) {
 
 TEST_P(Lanes, AResidentKernelLetsRpcsUpdatesAndSynchronisationThrough) {
   SKIP_UNLESS_RESIDENT();
-  const Lane lane = Open();
+  const Lane lane = ForGraphs(Open());
   const Route inputs = Inputs(4);
   const Route placed = std::get<Route>(CopiedTo(device(), inputs));
   const Route other = std::get<Route>(CopiedTo(device(), Inputs(4)));
@@ -96,7 +96,8 @@ TEST_P(Lanes, AResidentKernelServesStepsThatItDoesNotExpect) {
     prototypes.back().block_size = 8;
     plans.push_back(OrDie(router_.MakePlan(prototypes.back())));
   }
-  const std::array lanes = {Open(plans, {16, {}, kPatient}), Open(plans, {16, {}, kPatient})};
+  const std::array lanes = {ForGraphs(Open(plans, {16, {}, kPatient})),
+                            ForGraphs(Open(plans, {16, {}, kPatient}))};
   std::vector<Step> steps;
   for (size_t i = 0; i < 120; ++i) {
     // The first half go through the plans in order.
@@ -142,8 +143,9 @@ TEST(Resident, FitsTheSharedMemoryOfEachArchitecture) {
           OrDie(lane::Layout::Create({OrDie(kernels::Plan::Create(route, nullptr))}, 128, 0));
       const bool takes_most = gpu.max_shared_bytes > 200 << 10 && &model == Models().data();
       const lane::Request request = {0, takes_most ? 128U : gpu.has_clusters ? 16U : 2U};
-      const kernels::Pipeline* const step = OrDie(OrDie(layout.FrameOf(request))->Lower(nullptr));
-      EXPECT_THAT(lane::MakeJob(request, *step->select, step->groups, {}, gpu),
+      const kernels::FusedStages step =
+          OrDie(OrDie(layout.FrameOf(request))->Fused(nullptr)).value();
+      EXPECT_THAT(lane::MakeJob(request, step.select, step.groups, {}, gpu),
                   testing::SizeIs(lane::JobBytes()))
           << model.name;
     }

@@ -97,7 +97,7 @@ TEST_P(Lanes, TakeANewPlacementBetweenSteps) {
   prototype.logits = MatrixOf(1, Values(16));
   prototype.num_physical_experts = 4;
   const Plan<Route> plan = OrDie(router_.MakePlan(prototype));
-  const Lane lane = Open({plan}, {16, {}, kPatient});
+  const Lane lane = ForGraphs(Open({plan}, {16, {}, kPatient}));
   const Route placed = std::get<Route>(CopiedTo(device(), Route{.logits = prototype.logits}));
   Route::Outputs outputs;
   const auto run = [&] { outputs = OrDie(lane.Run(plan, placed, stream_.get())); };
@@ -142,7 +142,7 @@ TEST_P(Lanes, AreAllServedWhenSixAreBusyAtOnce) {
   for (int rows = 11; rows <= 16; ++rows) {
     const Route inputs = Inputs(rows);
     Client& client =
-        clients.emplace_back(Open(), inputs, std::get<Route>(CopiedTo(device(), inputs)),
+        clients.emplace_back(ForGraphs(Open()), inputs, std::get<Route>(CopiedTo(device(), inputs)),
                              OrDie(kernels::NewStream(device())));
     if (device().is_cuda()) client.graph.emplace(client.stream.get(), [&] { run(client); });
   }

@@ -57,7 +57,8 @@ class Worker {
                                  .sources = World::kSources,
                                  .hidden_size = world_.carries_tokens ? kHiddenSize : 0,
                                  .hidden_dtype = DType::kFloat32,
-                                 .reply_timeout = 4 * timeout_};
+                                 .reply_timeout = 4 * timeout_,
+                                 .source_timeout = timeout_};
     const Lane lane = Insist([&] { return Lane::Open(router_, plans, options); });
     for (int source = 0; source < World::kSources; ++source) {
       auto& ticket = world_.tickets.at(world_.owners + 1)[source];
@@ -117,9 +118,13 @@ class Worker {
       rows[source] = contents.emplace_back(position, source).rows;
     CHECK_OK(lane.Expect(plan, rows, {position / kLayers}, stream_.get()));
     Dawdle();
-    const Route::Outputs outputs = OrDie(lane.Wait(stream_.get()));
-    CHECK_OK(kernels::Synchronize(world_.device, stream_.get()));
+    const absl::StatusOr<Route::Outputs> waited = lane.Wait(stream_.get());
+    absl::Status status = waited.status();
+    status.Update(lane.Check(stream_.get()));
     const std::vector<int64_t> missing = lane.stats().missing_sources;
+    const bool fails = !missing.empty() && !world_.carries_tokens;
+    Expect(fails ? absl::IsDeadlineExceeded(status) : status.ok(), "the step's status is",
+           position);
     std::vector<Route> batches;
     Values tokens;
     Values reply;
@@ -127,19 +132,28 @@ class Worker {
       const Content& content = contents[source];
       const bool is_missing = std::ranges::count(missing, source) > 0;
       ++(is_missing ? world_.missed : world_.taken)[source];
-      batches.push_back(is_missing ? Dead(content.inputs) : content.inputs);
+      batches.push_back(is_missing ? (fails ? Lost : Dead)(content.inputs) : content.inputs);
       std::ranges::copy(is_missing ? Values(content.tokens.size()) : ValuesOf(content.tokens),
                         std::back_inserter(tokens));
       std::ranges::copy(ValuesOf(content.reply), std::back_inserter(reply));
     }
+    if (!waited.ok()) return;
+    const Route::Outputs& outputs = *waited;
     Expect(MergedDifference(outputs, prototype, batches).empty(), "the routes are", position);
     if (!world_.carries_tokens) return;
     Dawdle();
     Expect(Fetch(outputs.hidden_states) == tokens, "the hidden states are", position);
-    if (Rarely()) return;
+    const bool follows_skipped = std::exchange(skipped_, Rarely());
+    if (skipped_) return;
     const Tensor output = Placed(MatrixOf(kHiddenSize, reply));
-    CHECK_OK(lane.Reply(output, stream_.get()));
-    CHECK_OK(kernels::Synchronize(world_.device, stream_.get()));
+    const auto send = [&](bool latest) {
+      absl::Status sent = lane.Reply(output, stream_.get(), latest);
+      sent.Update(lane.Check(stream_.get()));
+      return sent;
+    };
+    Expect(follows_skipped ? absl::IsFailedPrecondition(send(false)) && send(true).ok()
+                           : send(false).ok(),
+           "the reply's status is", position);
   }
 
   // False if the source has lost its place.
@@ -156,18 +170,23 @@ class Worker {
     CHECK_OK(kernels::Synchronize(world_.device, stream_.get()));
     if (!world_.carries_tokens)
       return source.stats().late == before.late && source.stats().overflowed == before.overflowed;
-    if (Rarely()) return true;
+    const bool follows_skipped = std::exchange(skipped_, Rarely());
+    if (skipped_) return true;
     Dawdle();
-    CHECK_OK(source.Receive(tokens, stream_.get()));
+    absl::Status status = source.Receive(tokens, stream_.get(), /*latest=*/follows_skipped);
+    status.Update(source.Check(stream_.get()));
     const Values output = Fetch(tokens);
-    const bool answered = source.stats().unanswered == before.unanswered;
-    Expect(output == (answered ? ValuesOf(content.reply) : Values(output.size())), "the reply is",
-           position);
+    const bool answered = status.ok();
+    Expect(answered == (source.stats().unanswered == before.unanswered), "the count is", position);
+    Expect(answered ? output == ValuesOf(content.reply)
+                    : std::ranges::all_of(output, [](double x) { return std::isnan(x); }),
+           "the reply is", position);
     if (answered) ++world_.answered[number];
     return answered;
   }
 
   World& world_;
+  bool skipped_ = false;  // The last reply, or receive.
   Random random_;
   Router router_;
   // Processes take turns on a GPU.

@@ -1,4 +1,5 @@
 // Workers of a merged lane that join late, skip, repeat and dawdle, and check each row they get.
+// A step that lacks something must fail, and must not look whole.
 #pragma once
 
 #include <array>

@@ -85,7 +85,7 @@ TEST_P(UnrulyWorkers, NeverGetAnotherStepsTokens) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, UnrulyWorkers,
-                         testing::Values(Placement{"Host"}, Placement{"Gpu", kGpu, kGpu}),
+                         testing::Values(LaneSetup{"Host"}, LaneSetup{"Gpu", kGpu, kGpu}),
                          [](const auto& info) { return info.param.name; });
 
 }  // namespace

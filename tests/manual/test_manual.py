@@ -171,7 +171,7 @@ def test_its_commands_run(lines, folder, request):
             if mode[1] == "local":
                 assert layer["taken"] == ["gate", "topk", "alignment"]
             else:
-                assert sum(layer["lanes"].values()) > 0
+                assert layer["lanes"]["served"] > 0
     if "MOEROUTE_AFD" in text:
         assert "would exchange through moeroute" in reader.run("moeroute doctor")
         assert re.search(r"so far: [1-9]", reader.run("moeroute top --once"))
@@ -187,9 +187,7 @@ def test_the_program_that_asks_vllm_for_the_report_runs(folder, request):
     (folder / "report.py").write_text(f"from vllm_command import ENGINE\n{smaller}")
     printed = request.getfixturevalue("reader").run("MOEROUTE_VLLM=local python report.py")
     assert re.findall(r"layers.(\d).mlp.experts': {'taken'", printed) == ["0", "1"]
-    taken = printed.count("'taken': ['gate', 'topk', 'alignment']")
-    unreached = printed.count("'topk': 'no step has reached it'")  # Where vLLM does not warm up.
-    assert (taken, unreached) in ((2, 0), (0, 2))
+    assert printed.count("'taken': ['gate', 'topk', 'alignment']") == 2
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import moeroute
-from moeroute._program import SERVER
+from moeroute._cli.serve import SERVER
 
 
 def pytest_addoption(parser):

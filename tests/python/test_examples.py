@@ -34,7 +34,11 @@ def test_the_manuals_programs_run(page, start_server, tmp_path, monkeypatch):
     programs = re.findall(r"```python\n(.*?)```", (ROOT / f"{page}.md").read_text(), re.DOTALL)
     assert programs
     for program in programs:
-        exec(program, {})
+        exec(program, made := {})
+        if "lane" in made and page == "docs/lanes":
+            assert (made["routes"].ids[0] >= 0).all()
+            assert made["stats"].served + made["stats"].in_line > 0
+            assert not any(made["stats"].missed_steps)
 
 
 def test_balance():

@@ -1,5 +1,7 @@
 import multiprocessing
 import random
+import signal
+import threading
 from concurrent.futures import ProcessPoolExecutor
 
 import ml_dtypes
@@ -56,14 +58,58 @@ def test_a_step_has_a_block_size_of_its_own_and_a_lane_can_give_up(remote):
         remote.join(lane.ticket(0)) as source,
     ):
         with pytest.raises(ValueError, match=r"block_size must be .*16.*, got 17"):
-            lane.expect(plan, [3], block_size=17)
-        source.submit(logits)
-        lane.expect(plan, [3], block_size=4)
+            lane.expect(plan, [3], step=0, block_size=17)
+        source.submit(logits, step=0)
+        lane.expect(plan, [3], step=0, block_size=4)
         wanted = moeroute.local().route(CONFIG, logits, block_size=4)
         assert lane.wait().sorted_token_ids.tolist() == wanted.sorted_token_ids.tolist()
-        lane.expect(plan, [3])
+        lane.expect(plan, [3], step=1)
         lane.give_up()
-        assert (lane.wait().ids == -1).all()
+        with pytest.raises(TimeoutError, match="step 1, layer 0 lacks source 0"):
+            lane.wait()
+
+
+def receive(source, **options):
+    """Raises for its own step, on a GPU too."""
+    output = source.receive(**options)
+    source.check()
+    return output
+
+
+def test_a_step_that_may_be_an_earlier_one_is_refused_until_the_latest_is_named(remote, device):
+    hidden = torch.randn(2, 3, 8, device=device)
+    options = {"hidden_size": 8, "hidden_dtype": torch.float32, "device": hidden.device}
+
+    def reply(**options):
+        lane.reply(hidden[1] * 2, **options)
+        lane.check()
+
+    with (
+        remote.lane([], max_tokens=3, sources=1, **options) as lane,
+        remote.join(lane.ticket(0)) as source,
+    ):
+        for layer in range(2):
+            source.submit(hidden_states=hidden[layer], step=0, layer=layer)
+            lane.expect(None, [3], step=0, layer=layer)
+            lane.wait()
+        with pytest.raises(RuntimeError, match="before an earlier step had its reply"):
+            reply()
+        reply(latest=True)
+        with pytest.raises(RuntimeError, match="before an earlier step was received"):
+            receive(source)
+        assert torch.equal(receive(source, latest=True), hidden[1] * 2)
+
+
+def test_ctrl_c_ends_the_wait_for_a_reply(remote):
+    options = {"hidden_size": 2, "hidden_dtype": "float32", "reply_timeout_ms": 600_000}
+    with (
+        remote.lane([], max_tokens=1, sources=1, **options) as lane,
+        remote.join(lane.ticket(0)) as source,
+    ):
+        source.submit(hidden_states=np.ones((1, 2), np.float32), step=0, layer=0)
+        threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+        with pytest.raises(KeyboardInterrupt):
+            source.receive()
 
 
 def test_a_source_outlives_its_owner(remote, device):
@@ -75,13 +121,16 @@ def test_a_source_outlives_its_owner(remote, device):
 
     with open_lane() as lane:
         source = remote.join(lane.ticket(0))
-        source.submit(hidden_states=hidden)
-    assert not source.receive().any()
+        source.submit(hidden_states=hidden, step=0, layer=0)
+    out = torch.zeros_like(hidden)
+    with pytest.raises(ConnectionError, match="owner has closed it, or died"):
+        receive(source, out=out)
+    assert out.isnan().all()
     assert (source.stats().unanswered, source.stats().owner_gone) == (1, True)
     with open_lane() as lane, source:
         source.rejoin(lane.ticket(0))
-        source.submit(hidden_states=hidden)
-        lane.expect(None, [3])
+        source.submit(hidden_states=hidden, step=1, layer=0)
+        lane.expect(None, [3], step=1, layer=0)
         lane.reply(lane.wait().hidden_states * 2)
         assert torch.equal(source.receive(), hidden * 2)
 
@@ -89,6 +138,9 @@ def test_a_source_outlives_its_owner(remote, device):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
+        ({"step": None}, "step must be given"),
+        ({"block_size": 8}, "block_size must be given to the lane's plan"),
+        ({"replay_ids": np.int32([[0]])}, "replay_ids must not be given"),
         ({"step": 1.5}, "step must be an int, got 1.5"),
         (
             {"step": np.int32([1]), "layer": 0},
@@ -102,7 +154,9 @@ def test_a_source_outlives_its_owner(remote, device):
 def test_bad_submits(remote, options, message):
     lane = remote.lane([], max_tokens=1, sources=1, hidden_size=2, hidden_dtype="float32")
     with lane, remote.join(lane.ticket(0)) as source, pytest.raises(ValueError, match=message):
-        source.submit(**{"hidden_states": np.zeros((1, 2), np.float32), **options})
+        source.submit(
+            **{"hidden_states": np.zeros((1, 2), np.float32), "step": 0, "layer": 0, **options}
+        )
 
 
 def experts(hidden, routes):
@@ -155,6 +209,7 @@ def attend(address, ticket, number, device, steps):
 
     with moeroute.connect(address) as router, router.join(ticket) as source:
         take_steps(one, step, steps)
+        source.check()
         return counts.tolist()
 
 

@@ -90,23 +90,45 @@ print(ids.item(), lane.stats().served)
     assert output == "1 1\n"
 
 
-def test_a_merged_lane_names_a_source_that_is_missing(remote):
+@pytest.mark.parametrize("options", [{}, {"on_missing": "skip"}])
+def test_a_merged_lane_names_a_source_that_is_missing(remote, options):
     plan = remote.plan(CONFIG, block_size=8)
     logits = np.random.default_rng(0).standard_normal((5, 64), np.float32)
     with (
-        remote.lane([plan], max_tokens=3, sources=2, timeout_ms=200) as lane,
+        remote.lane([plan], max_tokens=3, sources=2, source_timeout_ms=200, **options) as lane,
         remote.join(lane.ticket(0)) as first,
         remote.join(lane.ticket(1)) as second,
     ):
-        first.submit(logits[:2])
-        second.submit(logits[2:])
-        lane.expect(plan, [2, 3])
-        expect_local(lane.wait(), logits)
-        first.submit(logits[:2])
-        lane.expect(plan, [2, 3])
-        expect_local(lane.wait(), logits, live_rows=np.int32([2]))
+        first.submit(logits[:2], step=0)
+        lane.expect(plan, [2, 3], step=0)
+        if options:
+            expect_local(lane.wait(), logits, live_rows=np.int32([2]))
+        else:
+            with pytest.raises(TimeoutError, match="step 0, layer 0 lacks source 1"):
+                lane.wait()
         assert lane.stats().missing_sources == [1]
+        lane.check()
+
+        first.submit(logits[:2], step=1)
+        second.submit(logits[2:], step=1)
+        lane.expect(plan, [2, 3], step=1)
+        expect_local(lane.wait(), logits)
         assert second.stats() == moeroute.SourceStats(late=0, overflowed=0)
+
+
+def test_ids_are_replayed(remote):
+    plan = remote.plan(CONFIG, block_size=8)
+    logits = np.random.default_rng(0).standard_normal((3, 64), np.float32)
+    ids = np.argsort(logits)[:, : CONFIG.topk]  # The worst.
+    with remote.lane([plan], max_tokens=3) as lane:
+        expect_local(lane.route(plan, logits, replay_ids=ids), logits, replay_ids=ids)
+    with (
+        remote.lane([plan], max_tokens=3, sources=1) as lane,
+        remote.join(lane.ticket(0)) as source,
+    ):
+        source.submit(logits, replay_ids=ids, step=0)
+        lane.expect(plan, [3], step=0)
+        assert lane.wait().ids.tolist() == ids.tolist()
 
 
 @pytest.mark.parametrize(
@@ -114,7 +136,9 @@ def test_a_merged_lane_names_a_source_that_is_missing(remote):
     [
         ({"device": "gpu"}, "device must be cpu or cuda:N, got 'gpu'"),
         ({"device": "cuda:99"}, "device must be one of this process's"),
-        ({"on_timeout": "hang"}, "on_timeout must be local or invalid, got 'hang'"),
+        ({"on_timeout": "hang"}, r"on_timeout must be one of \(local, invalid\), got 'hang'"),
+        ({"on_missing": None}, r"on_missing must be one of \(raise, skip\), got None"),
+        ({"source_timeout_ms": None}, "source_timeout_ms must be a number, got None"),
         ({"timeout_ms": float("nan")}, "timeout must be between"),
         ({"max_tokens": 0}, "max_tokens must be between 1 and"),
         ({"plans": [CONFIG]}, "plan must be a Plan, got RouterConfig"),

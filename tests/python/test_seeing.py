@@ -97,9 +97,14 @@ def test_lanes_are_counted_under_replay(tmp_path, device, resident):
                 },
             )
         with router.lane(
-            plans, max_tokens=3, device=logits.device, sources=1, timeout_ms=1
+            plans,
+            max_tokens=3,
+            device=logits.device,
+            sources=1,
+            source_timeout_ms=1,
+            on_missing="skip",
         ) as lane:
-            lane.expect(plans[0], [3])
+            lane.expect(plans[0], [3], step=0)
             lane.wait()
             expect_soon(server.metrics_address, {"lane_fallbacks_total": 1})
         router.close()

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import moeroute
-from moeroute._results import Topk
-from moeroute.vllm_plugin._shadow import classify
+from moeroute._api.results import Topk
+from moeroute._engine.shadow_mode import classify
 
 EQUAL, TIED, DIFFERENT = torch.eye(3, dtype=torch.int64).tolist()
 FLAT = moeroute.RouterConfig(num_experts=4, topk=2)

@@ -5,7 +5,8 @@
 #include <thread>
 
 #include "kernels/engine/backend.h"
-#include "lane/client/owner.h"
+#include "lane/client/exchange.h"
+#include "lane/client/plain_lane.h"
 #include "lane/protocol/source_calls.h"
 #include "lane/server/poller.h"
 #include "memory/host.h"
@@ -25,15 +26,19 @@ class WatchedBackend : public kernels::Backend {
  public:
   static inline std::atomic<bool> dawdles = false;
 
-  absl::Status Run(kernels::Operator& op, Stream stream) override { return real_.Run(op, stream); }
+  absl::Status Run(kernels::Operator& op, const kernels::RunOptions& options) override {
+    return real_.Run(op, options);
+  }
   absl::StatusOr<Tensor> Upload(const Tensor& from) override { return real_.Upload(from); }
-  absl::Status Launch(kernels::Pipeline pipeline, Stream stream) override {
+  absl::Status Launch(const kernels::Pipeline& pipeline,
+                      const kernels::RunOptions& options) override {
     thread_local int launches = 0;
     if (dawdles && std::this_thread::get_id() != main_ && ++launches % 4 == 0)
       std::this_thread::sleep_for(std::chrono::microseconds(500 + launches % 11 * 100));
-    RETURN_IF_ERROR(real_.Launch(pipeline, stream));
-    auto* const ids = static_cast<volatile int32_t*>(pipeline.select->ids.data);
-    for (int row = 0; row < pipeline.select->rows; ++row) ids[row] = ids[row];
+    RETURN_IF_ERROR(real_.Launch(pipeline, options));
+    const kernels::SelectArgs& select = pipeline.Find<kernels::SelectStage>()->args;
+    auto* const ids = static_cast<volatile int32_t*>(select.ids.data);
+    for (int row = 0; row < select.rows; ++row) ids[row] = ids[row];
     return absl::OkStatus();
   }
 
@@ -50,7 +55,8 @@ class Races : public testing::Test {
         Layout::Create({OrDie(kernels::Plan::Create(prototype, nullptr))}, 1, options.sources));
     memory_ = OrDie(
         SharedMemory::Create(layout_, options, {}, OrDie(memory::CreateHost(layout_.bytes()))));
-    owner_ = OrDie(Owner::Open(layout_, options, memory_));
+    owner_ = OrDie((options.sources > 0 ? Owner::Open<lane::Exchange>
+                                        : Owner::Open<PlainLane>)({layout_, options, memory_}));
   }
 
   // For as long as the result is held.
@@ -73,26 +79,28 @@ class Races : public testing::Test {
 
   // Sends a row a step, and counts the replies. Now and then it is late.
   void Feed(int source, int64_t steps, bool is_late) {
-    const RingLayout ring(memory_->terms.shape);
+    const RingLayout ring(memory_->spec.shape);
     Signals signals;
+    Failures failures;
     SourceState state = {{.rings = {memory_->sources[source].ring.region.as<Ring>()},
                           .signals = &signals,
-                          .timeout_ns = memory_->terms.timeout_ns,
-                          .reply_timeout_ns = memory_->terms.reply_timeout_ns}};
+                          .failures = &failures,
+                          .source_timeout_ns = memory_->spec.source_timeout_ns,
+                          .reply_timeout_ns = memory_->spec.reply_timeout_ns}};
     for (int64_t step = 1; step <= steps; ++step) {
       if (is_late && step % 8 == source)
         std::this_thread::sleep_for(std::chrono::microseconds(step % 13 * 200));
       const Tensor logits = LogitsOf(step);
       const auto token = static_cast<float>(step);
       SendCall send = {
-          .state = &state, .naming = {{step, 0, true}}, .rows = 1, .given = 1, .input_count = 1};
+          .state = &state, .step_name = {{step, 0}}, .rows = 1, .given = 1, .input_count = 1};
       send.inputs[0] = {{logits.as<char>(), ring.inputs[0].row_bytes}, ring.inputs[0]};
       send.tokens = {{reinterpret_cast<const char*>(&token), sizeof(token)}, ring.tokens};
       HostTeam team;
       Perform(send, team);
       float reply = 0;
       Perform(ReceiveCall{&state, ring.reply, 1, reinterpret_cast<char*>(&reply)}, team);
-      EXPECT_TRUE(reply == token || reply == 0) << reply;
+      EXPECT_TRUE(reply == token || std::isnan(reply)) << reply;
       replies_ += reply == token ? 1 : 0;
     }
   }
@@ -101,14 +109,14 @@ class Races : public testing::Test {
     const std::array sources = {std::jthread(&Races::Feed, this, 0, steps, sources_are_late),
                                 std::jthread(&Races::Feed, this, 1, steps, sources_are_late)};
     for (int64_t step = 1; step <= steps; ++step) {
-      CHECK_OK(owner_->Expect(0, std::array<int64_t, 2>{1, 1}, {step}, nullptr));
+      CHECK_OK(owner_->Expect(0, std::array<int64_t, 2>{1, 1}, {step}, nullptr, {}));
       const Route::Outputs outputs = OrDie(owner_->Wait(nullptr));
       for (const int source : {0, 1}) {
         const bool missing = outputs.ids.as<int32_t>()[source] == -1;
         EXPECT_TRUE(missing || outputs.ids.as<int32_t>()[source] == step % kExperts);
         EXPECT_EQ(outputs.hidden_states.as<float>()[source], missing ? 0 : step);
       }
-      CHECK_OK(owner_->Reply(outputs.hidden_states, nullptr));
+      CHECK_OK(owner_->Reply(outputs.hidden_states, nullptr, false));
     }
   }
 
@@ -118,7 +126,8 @@ class Races : public testing::Test {
             .sources = 2,
             .hidden_size = 1,
             .hidden_dtype = DType::kFloat32,
-            .reply_timeout = std::min(4 * timeout, kMaxTimeout)};
+            .reply_timeout = std::min(4 * timeout, kMaxTimeout),
+            .source_timeout = timeout};
   }
 
   Layout layout_;

@@ -20,7 +20,7 @@ constexpr int kHang = 80;
 
 class FaultyBackend : public kernels::Backend {
  public:
-  absl::Status Run(kernels::Operator& op, Stream stream) override {
+  absl::Status Run(kernels::Operator& op, const kernels::RunOptions& options) override {
     const auto* order = std::get_if<Balanced>(&op);
     const int64_t kind = order != nullptr ? order->num_experts : 0;
     if (kind == kHold) {
@@ -37,11 +37,12 @@ class FaultyBackend : public kernels::Backend {
       let_go_.WaitForNotificationWithTimeout(absl::Minutes(1));
     if (kind == kBreak) broken_ = true;
     return broken_ ? kernels::CudaStatus(cudaErrorIllegalAddress, "launching a kernel")
-                   : real_.Run(op, stream);
+                   : real_.Run(op, options);
   }
 
-  absl::Status Launch(kernels::Pipeline pipeline, Stream stream) override {
-    return real_.Launch(pipeline, stream);
+  absl::Status Launch(const kernels::Pipeline& pipeline,
+                      const kernels::RunOptions& options) override {
+    return real_.Launch(pipeline, options);
   }
   absl::StatusOr<Tensor> Upload(const Tensor& from) override { return real_.Upload(from); }
 

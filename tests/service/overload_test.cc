@@ -57,11 +57,14 @@ class Overload : public testing::Test {
 
 TEST_F(Overload, LongRequestsCostNoOtherCallItsAnswer) {
   std::atomic<size_t> sending = senders_.size();
+  std::atomic<int> served = 0;
   for (std::jthread& sender : senders_) {
     sender = std::jthread([&] {
       for (int turn = 0; turn < 2; ++turn) {
         const absl::Status status = Call(OwnConnection(address_), long_request_);
-        if (!status.ok()) EXPECT_THAT(status, FailsWith(kResourceExhausted, " must "));
+        served += status.ok() ? 1 : 0;
+        EXPECT_THAT(status,
+                    testing::AnyOf(absl::OkStatus(), FailsWith(kResourceExhausted, " must ")));
       }
       --sending;
     });
@@ -69,6 +72,7 @@ TEST_F(Overload, LongRequestsCostNoOtherCallItsAnswer) {
   RawClient bystander(address_);
   while (sending > 0) EXPECT_OK(bystander.Ids(InlineTop1()));
   senders_.clear();
+  EXPECT_GT(served, 0);
   EXPECT_OK(bystander.CallAsIs(&Stub::Balanced, LettingGoCall()));
   EXPECT_OK(held_.get());
 }

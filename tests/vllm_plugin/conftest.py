@@ -24,7 +24,7 @@ from vllm.v1.worker.workspace import init_workspace_manager
 
 import moeroute
 from moeroute import ops, vllm_plugin
-from moeroute.vllm_plugin import _runner
+from moeroute._engine.layer import Layer
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 NUMBERS = itertools.count()
@@ -112,7 +112,7 @@ def model(monkeypatch):
     config = VllmConfig(
         device_config=DeviceConfig(DEVICE), kernel_config=KernelConfig(moe_backend="triton")
     )
-    _runner._SERVICES.clear()  # Earlier tests' layers.
+    Layer.by_name.clear()  # Earlier tests' layers.
     if DEVICE == "cpu":
         cpu_kernels.install(monkeypatch)
 

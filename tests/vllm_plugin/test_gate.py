@@ -9,7 +9,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import ReplicatedLinear, UnquantizedLinearMethod
 
 from moeroute import vllm_plugin
-from moeroute.vllm_plugin._gate import put_off
+from moeroute.vllm_plugin.spec import gate_of
 
 GROUPS = {"use_grouped_topk": True, "num_expert_group": 8, "topk_group": 3}
 OWN_TOPK = {"custom_routing_function": lambda gating_output, **_: gating_output.topk(4)}
@@ -184,8 +184,16 @@ def test_a_gate_of_another_dtype_is_left(model, hidden):
 def test_a_gate_that_was_repacked_or_is_too_wide_is_left(model):
     repacked, wide = make_gate(), ReplicatedLinear(32_769, 2, params_dtype=torch.bfloat16)
     repacked.weight.data = torch.empty(0).bfloat16()
-    assert put_off(repacked, torch.empty(1, 128).bfloat16()).endswith("to the shape [0]")
-    assert put_off(wide, torch.empty(1, 32_769).bfloat16()).endswith("32769, is over 32768")
+    assert (
+        gate_of(repacked)
+        .why_unsupported(torch.empty(1, 128).bfloat16())
+        .endswith("to the shape [0]")
+    )
+    assert (
+        gate_of(wide)
+        .why_unsupported(torch.empty(1, 32_769).bfloat16())
+        .endswith("32769, is over 32768")
+    )
 
 
 def test_a_model_that_computes_its_logits_is_warned_of_once(model, calls, warnings):

@@ -149,8 +149,8 @@ def test_it_leaves_only_an_alignment_that_it_does_not_fit(model, calls, warnings
 
 
 def test_it_stands_aside_for_a_vllm_that_lacks_a_module(model, warnings, monkeypatch):
-    monkeypatch.delattr(vllm_plugin, "_hooks")
-    monkeypatch.delitem(sys.modules, "moeroute.vllm_plugin._hooks")
+    monkeypatch.delattr(vllm_plugin, "hooks")
+    monkeypatch.delitem(sys.modules, "moeroute.vllm_plugin.hooks")
     monkeypatch.setitem(sys.modules, MoERunner.__module__, None)
     model("local")
     (warning,) = warnings()

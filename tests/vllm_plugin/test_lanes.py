@@ -10,7 +10,8 @@ import torch
 
 import moeroute
 from moeroute import _native, vllm_plugin
-from moeroute.vllm_plugin import _lanes
+from moeroute._engine import lane_mode
+from moeroute._engine.spec import Engine
 
 GROUPS = {"use_grouped_topk": True, "num_expert_group": 8, "topk_group": 3}
 NONE = {"served": 0, "fallbacks": 0}
@@ -45,8 +46,8 @@ def test_an_absent_server_is_used_once_it_is_there(model, lane_address, warnings
 
 
 def test_no_step_waits_for_a_server_that_does_not_answer(model, lane_address, monkeypatch):
-    monkeypatch.setattr(_lanes, "_CALL_SECONDS", 600)
-    monkeypatch.setattr(_lanes, "_FIRST_WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(lane_mode, "_CALL_SECONDS", 600)
+    monkeypatch.setattr(lane_mode, "_FIRST_WAIT_SECONDS", 0.01)
     lanes = model("lane")
     layer = lanes.layer()
     with contextlib.closing(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)) as silent:
@@ -71,8 +72,8 @@ def test_nothing_connects_while_the_host_may_not_wait(model, monkeypatch):
     lanes = model("lane")
     layer = lanes.layer()
     with monkeypatch.context() as patch:
-        patch.setattr(_lanes, "can_wait", lambda logits: False)
-        patch.setattr(_lanes, "connect", None)
+        patch.setattr(Engine, "can_wait", lambda self, logits: False)
+        patch.setattr(lane_mode, "connect", None)
         assert step(lanes, layer) == {"lanes": NONE, "why_local": "no eager step has run"}
     assert step(lanes, layer) == {"lanes": {"served": 1, "fallbacks": 0}}
 

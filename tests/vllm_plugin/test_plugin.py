@@ -122,7 +122,7 @@ def test_shadow_mode_uses_vllms_answer_and_counts_ours(model):
 
 
 def test_shadow_mode_tells_a_wrong_answer_from_a_tie():
-    from moeroute.vllm_plugin._shadow import classify
+    from moeroute._engine.shadow_mode import classify
 
     config = moeroute.RouterConfig(num_experts=3, topk=1)
     logits = torch.tensor([[1.0, 1.0, 0.0]]).expand(4, 3)
@@ -186,7 +186,7 @@ def test_it_does_nothing_until_it_is_turned_on():
     program = """
 import sys, vllm.plugins
 vllm.plugins.load_general_plugins()
-sys.exit("moeroute.vllm_plugin" not in sys.modules or "moeroute.vllm_plugin._hooks" in sys.modules)
+sys.exit("moeroute.vllm_plugin" not in sys.modules or "moeroute.vllm_plugin.hooks" in sys.modules)
 """
     assert (
         subprocess.call([sys.executable, "-c", program], env={**os.environ, "MOEROUTE_VLLM": ""})

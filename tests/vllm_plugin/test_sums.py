@@ -5,7 +5,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
-from moeroute.vllm_plugin import _hooks
+from moeroute.vllm_plugin import hooks
 
 SCALE = 2.5
 
@@ -33,7 +33,7 @@ def output(local, shared, routed, *, fused, **options):
     outputs = routed.clone() if shared is None else (shared.clone(), routed.clone())
     layer._forward_entry = lambda *_: outputs
     if fused:
-        _hooks.fuse_sums([layer])
+        hooks.fuse_sums([layer])
     with Arithmetic() as arithmetic:
         return local.call(layer, routed, torch.zeros(len(routed), 64)), arithmetic.calls
 

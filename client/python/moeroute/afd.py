@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from . import ops
-from ._results import DispatchPlan
+from ._api.results import DispatchPlan
 
 __all__ = ["plan_dispatch"]
 

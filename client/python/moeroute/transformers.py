@@ -7,7 +7,7 @@ from typing import Any, Self
 from torch import nn
 
 from . import Router, RouterConfig
-from ._stand_ins import StandIn, Unfit, routing_method
+from ._transformers.stand_in import StandIn, Unfit, routing_method
 
 __all__ = ["Handle", "use"]
 

@@ -6,24 +6,22 @@ from moeroute import vllm_ops as ops  # In place of: from vllm import _custom_op
 import torch
 from torch import Tensor
 
-from . import _gradients, _torch_library
-from ._torch_library import define as _define
-from .ops import _topk
+from ._torch import fakes, gradients, library
 
 __all__ = ["grouped_topk", "moe_align_block_size", "topk_sigmoid", "topk_softmax"]
 
-grouped_topk = _define(
+grouped_topk = library.define(
     "vllm_grouped_topk",
     "GroupedTopk",
     "Tensor scores, int num_expert_group, int topk_group, int topk, bool renormalize, "
     "float routed_scaling_factor, Tensor? bias, int scoring_func=0, Tensor? is_padding=None",
     ("weights", "ids"),
-    lambda scores, topk, **_: _topk(scores, topk),
-    _gradients.selection("none"),
+    lambda scores, topk, **_: fakes.chosen(scores, topk),
+    gradients.selection("none"),
     as_vllm=True,
 )
 topk_sigmoid, topk_softmax = (
-    _define(
+    library.define(
         f"vllm_topk_{scoring}",
         f"Topk{scoring.title()}",
         "Tensor(a!) topk_weights, Tensor(b!) topk_ids, Tensor(c!) token_expert_indices, "
@@ -31,13 +29,12 @@ topk_sigmoid, topk_softmax = (
         f"{scale}Tensor? is_padding=None",
         (),
         lambda **_: None,
-        fields={
+        renamed={
             "topk_weights": "out.weights",
             "topk_ids": "out.ids",
-            "token_expert_indices": "out.token_expert_indices",
             "e_score_correction_bias": "bias",
         },
-        derived=[("topk", 0, 1), ("ids_dtype", 1, -1)],
+        derived=[("topk", "topk_weights", 1), ("ids_dtype", "topk_ids", -1)],
         as_vllm=True,
     )
     for scoring, scale in (("sigmoid", "float routed_scaling_factor=1.0, "), ("softmax", ""))
@@ -46,16 +43,7 @@ _ALIGNMENT = (
     "Tensor topk_ids, int num_experts, int block_size, Tensor(a!) sorted_token_ids, "
     "Tensor(b!) experts_ids, Tensor(c!) num_tokens_post_pad, Tensor? expert_map=None"
 )
-_align = _define(
-    "_vllm_align",
-    "AlignBlockSize",
-    _ALIGNMENT,
-    (),
-    lambda **_: None,
-    fields={
-        name: f"out.{name}" for name in ("sorted_token_ids", "experts_ids", "num_tokens_post_pad")
-    },
-)
+_align = library.define("_vllm_align", "AlignBlockSize", _ALIGNMENT, (), lambda **_: None)
 
 
 def _align_and_scatter(
@@ -86,9 +74,7 @@ def _align_and_scatter(
         scatter_idx.copy_(kept[:routes].view(scatter_idx.shape))
 
 
-moe_align_block_size = _torch_library.declare(
+moe_align_block_size = library.declare(
     "vllm_moe_align_block_size", f"{_ALIGNMENT}, Tensor(d!)? scatter_idx=None", 0, lambda **_: None
 )
-_torch_library.LIBRARY.impl(
-    "vllm_moe_align_block_size", _align_and_scatter, "CompositeExplicitAutograd"
-)
+library.LIBRARY.impl("vllm_moe_align_block_size", _align_and_scatter, "CompositeExplicitAutograd")

@@ -2,7 +2,7 @@
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 images:
-  - { name: moeroute, newTag: 1.0.0 }
+  - { name: moeroute, newTag: 2.0.0 }
 patches:
   - path: pod.yaml
     target: { kind: Deployment|DaemonSet }

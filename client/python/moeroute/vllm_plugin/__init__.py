@@ -1,44 +1,41 @@
 """The vLLM plugin. It does nothing until a setting turns it on; see docs/vllm.md."""
 
-import logging
 import os
-import sys
 from typing import Any
 
-from . import _afd, _settings
+from .._engine import settings
+from . import afd, config
 
 __all__ = ["refresh", "register", "report"]
 
 
 def register() -> None:
     """vLLM calls this in each of its processes, perhaps more than once."""
-    if settings := _settings.read():
-        _settings.pass_to_ray()
+    if chosen := config.read():
+        config.pass_to_ray()
         try:
-            from . import _hooks
+            from . import hooks
         except ImportError as error:
             if not (error.name or "").startswith("vllm"):
                 raise
-            logging.getLogger(_settings.LOGGER).warning(
-                "moeroute serves no layer, as it does not fit this vLLM: %s", error
-            )
+            config.LOG.warning("moeroute serves no layer, as it does not fit this vLLM: %s", error)
         else:
-            _hooks.install(settings.mode)
-            if _settings.afd():
-                _afd.register()
-    if _settings.eplb():
-        from . import _eplb
+            hooks.install(chosen.mode)
+            if config.afd():
+                afd.register()
+    if settings.eplb():
+        from . import eplb
 
-        _settings.pass_to_ray()
-        _eplb.register()
+        config.pass_to_ray()
+        eplb.register()
     if os.environ.get("VLLM_MOE_ROUTING_SIMULATION_STRATEGY") in (
         "moeroute_balanced",
         "afd_balanced",
     ):
-        from . import _balanced
+        from . import balanced
 
-        _settings.pass_to_ray()
-        _balanced.register()
+        config.pass_to_ray()
+        balanced.register()
 
 
 def report(worker: Any = None) -> dict[str, dict[str, Any]]:
@@ -46,12 +43,14 @@ def report(worker: Any = None) -> dict[str, dict[str, Any]]:
 
     `worker` is not used. vLLM's workers have this as their method `moeroute_report`.
     """
-    runner = sys.modules.get(f"{__name__}._runner")
-    return dict(runner.report()) if runner else {}
+    from .._engine.layer import Layer
+
+    return {name: layer.report() for name, layer in Layer.by_name.items()}
 
 
 def refresh(worker: Any = None) -> None:
     """Gives the lanes the weights that have been reloaded. It is a worker's `moeroute_refresh`."""
-    for name in ("_lanes", "_afd.connector"):
-        if module := sys.modules.get(f"{__name__}.{name}"):
-            module.refresh_all()
+    from .._engine.layer import Layer
+
+    for layer in Layer.by_name.values():
+        layer.refresh()

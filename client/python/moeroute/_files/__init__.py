@@ -1,0 +1,1 @@
+"""The files that the commands and the plugins read and write."""

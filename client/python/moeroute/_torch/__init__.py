@@ -1,0 +1,1 @@
+"""What `moeroute.ops` and `moeroute.vllm_ops` are made with."""

@@ -1,0 +1,1 @@
+"""What `moeroute.transformers` is made with."""

@@ -1,0 +1,49 @@
+"""The settings and the logger that are vLLM's alone."""
+
+import logging
+import os
+
+from .._engine import settings
+
+LOG = logging.getLogger("vllm.plugins.moeroute")  # vLLM shows only loggers below its own.
+_RAY_PREFIXES = "VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"
+
+
+def afd() -> bool:
+    return settings.switch("MOEROUTE_AFD")
+
+
+def afd_server() -> str:
+    return settings.unix_address("MOEROUTE_AFD_SERVER")
+
+
+def afd_metrics(rank: int) -> str:
+    """Where that FFN worker's own server has its metrics, if anywhere."""
+    if not (value := settings.text("MOEROUTE_AFD_METRICS")):
+        return ""
+    host, colon, port = value.rpartition(":")
+    if not port.isdecimal() or not 0 < int(port) <= 65_535 - rank:
+        raise ValueError(f"MOEROUTE_AFD_METRICS must be HOST:PORT or PORT, got {value!r}")
+    if server := afd_server():
+        raise ValueError(
+            "MOEROUTE_AFD_METRICS must not be set with MOEROUTE_AFD_SERVER, whose server has "
+            f"--metrics, got {value!r} and {server!r}"
+        )
+    return f"{host}{colon}{int(port) + rank}"
+
+
+def read() -> settings.Settings | None:
+    """None if the plugin is off."""
+    if not afd():
+        return settings.read("MOEROUTE_VLLM")
+    if (mode := settings.text("MOEROUTE_VLLM")) not in ("", "local"):
+        raise ValueError(f"MOEROUTE_VLLM must be local or unset with MOEROUTE_AFD=1, got {mode!r}")
+    afd_server()
+    afd_metrics(0)
+    return settings.Settings("local")
+
+
+def pass_to_ray() -> None:
+    """Ray's actors inherit only the variables that vLLM is told to copy."""
+    prefixes = {each.strip() for each in settings.text(_RAY_PREFIXES).split(",")} - {""}
+    os.environ[_RAY_PREFIXES] = ",".join(sorted(prefixes | {"MOEROUTE_", "AFD_BENCHMARK_"}))

@@ -1,0 +1,210 @@
+// moeroute._native. Every call into the client or the server is made without the GIL: they may
+// wait, and a thread that drops an array while holding one of their locks needs it.
+#include <absl/strings/strip.h>
+#include <google/protobuf/util/json_util.h>
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+#include <unistd.h>
+
+#include "client/doctor.h"
+#include "client/python/native/convert.h"
+#include "client/python/native/held.h"
+#include "client/python/native/lanes.h"
+#include "client/python/native/torch_ops.h"
+#include "client/router.h"
+#include "kernels/compare/compare.h"
+#include "kernels/config/model_families.h"
+#include "kernels/printable.h"
+#include "server/server.h"
+#include "server/version.h"
+#include "transport/fork_guard.h"
+#include "transport/link.h"
+#include "transport/pem.h"
+
+namespace moeroute::python {
+namespace {
+
+// Made by a process, and stopped only by that one: a forked child has none of its threads.
+struct OwnServer {
+  explicit OwnServer(std::unique_ptr<Server> started) : server(std::move(started)) {}
+  OwnServer(OwnServer&&) = default;
+  ~OwnServer() {
+    if (getpid() != pid) std::ignore = server.release();
+  }
+
+  std::unique_ptr<Server> server;
+  pid_t pid = getpid();
+};
+
+using TlsFiles = std::array<std::string, 3>;
+Tls ToTls(const TlsFiles& files) { return {files[0], files[1], files[2]}; }
+
+void BindRouter(nb::module_& module) {
+  nb::class_<HeldPlan>(module, "Plan")
+      .def("run",
+           [](const HeldPlan& self, const nb::dict& arguments) {
+             PyCall call(arguments);
+             const CallOptions options = call.OptionsToRun();
+             OrRaise(WithoutGil([&] { return self.value->Run(call.route(), options); }));
+             return call.Outputs();
+           })
+      // `stream` is for arrays on the host.
+      .def("update", [](const HeldPlan& self, const nb::dict& arguments, uintptr_t stream) {
+        PyCall call(arguments);
+        const CallOptions options = call.OptionsToRun();
+        Stream order = options.device.is_cuda() ? options.stream : ToStream(stream);
+        Raise(WithoutGil([&] { return self.value->Update(call.route(), order); }));
+      });
+  nb::class_<HeldRouter>(module, "Router")
+      .def("run",
+           [](const HeldRouter& self, std::string_view name, const nb::dict& arguments) {
+             PyCall call(name, arguments);
+             const CallOptions options = call.OptionsToRun();
+             const auto run = [&](const auto& op) { return self.value->Run(op, options).status(); };
+             Raise(WithoutGil([&] { return std::visit(run, call.op()); }));
+             return call.Outputs();
+           })
+      .def(
+          "plan",
+          [](const HeldRouter& self, const nb::dict& arguments, nb::handle dtype) {
+            PyCall call(arguments);
+            Stream stream = call.OptionsToRun().stream;
+            Route& op = call.route();
+            const Tensor& gate = op.gate_weight;
+            const DType usual = gate.given() ? gate.dtype : DType::kFloat32;
+            const int64_t experts =
+                std::clamp<int64_t>(op.config.num_experts, 0, INT32_MAX / 2) +
+                std::clamp<int64_t>(op.config.num_shared_logits, 0, INT32_MAX / 2);
+            (gate.given() ? op.hidden_states : op.logits) =
+                Tensor::Matrix(dtype.is_none() ? usual : ToDType("dtype", dtype), 0,
+                               gate.given() ? gate.columns() : experts);
+            if (op.config.hash_routing) op.input_ids = Tensor::Vector(DType::kInt64, 0);
+            return HeldPlan(OrRaise(WithoutGil([&] { return self.value->MakePlan(op, stream); })));
+          },
+          nb::arg(), nb::arg().none())
+      .def("close", [](const HeldRouter& self) { WithoutGil([&] { self.value->Close(); }); });
+  module.def("local", [] { return HeldRouter(Router::Local()); });
+  module.def("connect", [](const std::string& address, double timeout, const std::string& uuid,
+                           const TlsFiles& tls) {
+    const ConnectOptions options = {absl::Seconds(timeout), uuid, ToTls(tls)};
+    return HeldRouter(OrRaise(WithoutGil([&] { return Router::Connect(address, options); })));
+  });
+  // Checks a call and makes its outputs, for another provider to fill.
+  module.def("prepare", [](std::string_view name, const nb::dict& arguments) {
+    PyCall call(name, arguments);
+    OrRaise(kernels::PrepareCall(call.op(), call.OptionsToRun()));
+    return call.Outputs();
+  });
+}
+
+void BindServer(nb::module_& module) {
+  using HeldServer = Held<OwnServer>;
+  nb::class_<HeldServer>(module, "Server").def("close", &HeldServer::Drop);
+  module.def("serve", [](const std::vector<std::string>& listen,
+                         const std::vector<std::string>& devices, bool resident,
+                         const std::vector<uint32_t>& allow_uids, const TlsFiles& tls,
+                         bool insecure, const std::string& metrics, bool expert_metrics) {
+    const ServerOptions options = {listen,     devices,  resident, allow_uids,
+                                   ToTls(tls), insecure, metrics,  expert_metrics};
+    std::unique_ptr<Server> server = OrRaise(WithoutGil([&] { return Server::Start(options); }));
+    const Server& started = *server;
+    return nb::make_tuple(HeldServer(OwnServer(std::move(server))), started.addresses(),
+                          started.metrics_address());
+  });
+}
+
+absl::StatusOr<std::string> ActivityAsJson(const std::string& address, const Tls& files) {
+  RETURN_IF_ERROR(transport::RefuseIfForked());
+  ASSIGN_OR_RETURN(const transport::Address parsed, transport::Address::Parse(address));
+  ASSIGN_OR_RETURN(const Tls pem, transport::ReadPem(files));
+  transport::Link link(parsed, absl::Seconds(5), pem);
+  const transport::Deadline deadline;
+  // The session only says whether this user is allowed in.
+  if (absl::Status opened = link.Open(); !opened.ok() && !absl::IsResourceExhausted(opened))
+    return opened;
+  ASSIGN_OR_RETURN(const auto activity,
+                   link.Call(&transport::Stub::GetActivity, v1::GetActivityRequest()));
+  std::string json;
+  RETURN_IF_ERROR(
+      google::protobuf::util::MessageToJsonString(activity, &json,
+                                                  {.always_print_fields_with_no_presence = true,
+                                                   .preserve_proto_field_names = true,
+                                                   .unquote_int64_if_possible = true}));
+  return json;
+}
+
+// For the commands, moeroute.ops and the vLLM plugin.
+void BindTools(nb::module_& module) {
+  module.def("compare",
+             [](const nb::dict& ours, nb::handle weights, nb::handle ids, nb::handle counts) {
+               PyCall call(ours);
+               const std::array theirs = {OrRaise(PyArrays::View("weights", weights, Use::kRead)),
+                                          OrRaise(PyArrays::View("ids", ids, Use::kRead)),
+                                          OrRaise(PyArrays::View("counts", counts, Use::kWrite))};
+               Stream stream = call.OptionsToRun().stream;
+               Raise(WithoutGil([&] {
+                 return kernels::Compare(call.route(), theirs[0], theirs[1], theirs[2], stream);
+               }));
+             });
+  module.def("activity", [](const std::string& address, const TlsFiles& tls) {
+    return OrRaise(WithoutGil([&] { return ActivityAsJson(address, ToTls(tls)); }));
+  });
+  module.def(
+      "examine",
+      [](const std::optional<std::string>& address) {
+        nb::list findings;
+        for (const auto& [name, status, detail, cure] : WithoutGil([&] {
+               return address ? client::ExamineServer(*address) : client::ExamineNode();
+             })) {
+          findings.append(nb::make_tuple(name, status, detail, cure));
+        }
+        return findings;
+      },
+      nb::arg("address").none());
+  module.def("socket_path", [](const std::string& address) {
+    return OrRaise(transport::Address::Parse(address)).path;
+  });
+  module.def(
+      "implement_torch_op",
+      [](const std::string& library, const std::string& name, const std::string& operation,
+         const decltype(TorchOp::arguments)& arguments, const decltype(TorchOp::derived)& derived,
+         const std::vector<std::string>& results, bool as_vllm) {
+        Raise(ImplementTorchOp(library, {name, operation, arguments, derived, results, as_vllm}));
+      });
+}
+
+}  // namespace
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): nanobind's signature.
+NB_MODULE(_native, module) {
+  nb::set_leak_warnings(false);
+  SurviveUnwindingAtExit();
+  module.attr("version") = kVersion;
+  module.def("printable", [](std::string_view text) { return Printable(text); });
+  BindRouter(module);
+  BindLanes(module);
+  BindServer(module);
+  BindTools(module);
+  module.def(
+      "read_config",
+      [](const nb::bytes& path, std::optional<int64_t> layer) {
+        return FromConfig(OrRaise(RouterConfig::FromFile({path.c_str(), path.size()}, layer)));
+      },
+      nb::arg("path"), nb::arg("layer").none());
+  module.def(
+      "parse_config",
+      [](std::string_view json, std::optional<int64_t> layer) {
+        return FromConfig(OrRaise(RouterConfig::FromJson(json, layer)));
+      },
+      nb::arg("json"), nb::arg("layer").none());
+  module.def("fields", DescribeFields);
+  module.def("model_table", kernels::FamiliesInMarkdown);
+}
+
+}  // namespace moeroute::python

@@ -1,0 +1,154 @@
+"""What the engines' plugins share, driven by an engine of a few lines."""
+
+import logging
+
+import numpy as np
+import pytest
+import torch
+
+import moeroute
+from moeroute import ops
+from moeroute._engine import placements, settings
+from moeroute._engine.layer import Layer
+from moeroute._engine.modes import layer_for
+from moeroute._engine.spec import Engine, Gate, LayerSpec
+from moeroute._engine.step import Blocks, Routed, Step
+
+CONFIG = moeroute.RouterConfig(num_experts=16, topk=2, scoring_func="sigmoid")
+ENGINE = Engine("Toy", logging.getLogger("toy"), lambda: 0)
+BLOCKS = Blocks(4, 16, None, False)
+
+
+class Block(LayerSpec):
+    """A MoE block as an engine would have it, and its own adapter."""
+
+    def __init__(self, device, mode, number=0, config=CONFIG, **options):
+        super().__init__(ENGINE, f"layers.{number}", number, 1)
+        self.weight, self.correction = (
+            torch.randn(16, 32, device=device),
+            torch.zeros(16, device=device),
+        )
+        self.rules = config
+        self.layer = layer_for(self, settings.Settings(mode, **options))
+
+    def read_config(self):
+        return self.rules
+
+    def gate(self):
+        return Gate(self.weight)
+
+    def bias(self):
+        return self.correction
+
+    def own_routes(self, hidden):
+        options = {"hidden_states": hidden, "gate_weight": self.weight, "block_size": BLOCKS.size}
+        return moeroute.local().route(CONFIG, bias=self.correction, **options)
+
+    def forward(self, hidden, step=None, change_ids=lambda ids: None):
+        step, own = step or Step(), self.own_routes(hidden)
+        logits = self.layer.gate(hidden)
+        if logits is None:
+            logits = moeroute.local().gate(hidden, self.weight)
+        _, ids = self.layer.topk(step, logits, {}, lambda: (own.weights, own.ids))
+        change_ids(ids)
+        alignment = self.layer.align(step, ids, BLOCKS)
+        self.layer.finish(step)
+        return ids, alignment
+
+
+@pytest.fixture(autouse=True)
+def _no_layers():
+    Layer.by_name.clear()
+
+
+@pytest.fixture
+def hidden(device):
+    return torch.randn(5, 32, device=device)
+
+
+def test_local_mode_makes_one_call_once_it_knows_the_block_size(device, hidden, monkeypatch):
+    block, calls = Block(device, "local"), []
+    for name in ("gate", "_inference_route", "align_block_size"):
+        real = getattr(ops, name)
+        monkeypatch.setattr(
+            ops,
+            name,
+            lambda *given, name=name, real=real, **named: (
+                calls.append(name) or real(*given, **named)
+            ),
+        )
+    for _ in range(2):
+        ids, (sorted_ids, *_) = block.forward(hidden)
+        assert torch.equal(ids, block.own_routes(hidden).ids)
+        assert torch.equal(sorted_ids, block.own_routes(hidden).sorted_token_ids)
+    assert calls == ["_inference_route", "align_block_size", "_inference_route"]
+    assert block.layer.report() == {"taken": ["gate", "topk", "alignment"], "left": {}}
+
+
+def test_ids_that_change_after_the_topk_are_aligned_again(device, hidden):
+    block = Block(device, "local")
+    block.forward(hidden)
+    _, (_, experts, _) = block.forward(hidden, change_ids=lambda ids: ids.fill_(7))
+    assert set(experts.tolist()) == {7, -1}
+
+
+def test_routes_that_came_with_the_tokens_are_used(device, hidden):
+    block = Block(device, "local")
+    given = block.own_routes(-hidden)
+    alignment = (given.sorted_token_ids, given.experts_ids, given.num_tokens_post_pad)
+    ids, used = block.forward(hidden, Step(Routed(given.weights, given.ids, BLOCKS, alignment)))
+    assert ids is given.ids
+    assert used is alignment
+
+
+def test_what_is_left_is_reported_and_logged_once(device, hidden, caplog):
+    blocks = [Block(device, "local", number, "its router is its own") for number in range(2)]
+    for block in blocks:
+        block.weight = block.weight.T.contiguous().T
+        assert torch.equal(block.forward(hidden)[0], block.own_routes(hidden).ids)
+        report = block.layer.report()
+        assert report["not_served"] == report["left"]["topk"] == "its router is its own"
+        assert "not laid out in rows" in report["left"]["gate"]
+    assert [each.getMessage().split(":")[0] for each in caplog.records] == [
+        f"moeroute leaves the {stage} of layers.0, and of layers like it, to Toy"
+        for stage in ("gate", "topk")
+    ]
+
+
+def test_a_router_beyond_a_limit_is_left():
+    too_many = moeroute.RouterConfig(num_experts=5000, topk=2)
+    assert "got 5000" in Block("cpu", "local", config=too_many).why_unsupported
+
+
+def test_shadow_mode_counts_tokens(device, hidden):
+    block = Block(device, "shadow")
+    assert block.forward(hidden)[1] is None
+    assert block.layer.report() == {"equal": 5, "tied": 0, "different": 0}
+
+
+def test_lane_mode_shares_a_lane_and_follows_a_reload(device, hidden, server):
+    blocks = [
+        Block(device, "lane", number, server=server.unix, timeout_ms=10_000) for number in range(2)
+    ]
+    for favourite in (3, 9):
+        for block in blocks:
+            block.correction.zero_()[favourite] = 9
+        for block in blocks:
+            assert block.forward(hidden)[0][:, 0].tolist() == [favourite] * 5
+    assert blocks[1].layer.report() == {"lanes": {"served": 4, "fallbacks": 0}}
+
+
+def test_a_placement_is_planned_or_read(tmp_path, monkeypatch):
+    load = torch.tensor([[90.0, 1, 1, 1]])
+    assert placements.place(load, 6, 1, 1, 2, None, ENGINE.log)[0].tolist().count(0) > 1
+    np.save(tmp_path / "p.npy", [[3, 2, 1, 0, 1, 1]])
+    monkeypatch.setenv("MOEROUTE_EPLB_PLACEMENT", str(tmp_path / "p.npy"))
+    assert placements.place(load, 6, 1, 1, 2, None, ENGINE.log).tolist() == [[3, 2, 1, 0, 1, 1]]
+
+
+def test_settings_are_named_after_the_engine(monkeypatch):
+    assert settings.read("MOEROUTE_TOY") is None
+    monkeypatch.setenv("MOEROUTE_TOY", "lane")
+    monkeypatch.setenv("MOEROUTE_TOY_LANE_TOKENS", "0")
+    with pytest.raises(ValueError, match="MOEROUTE_TOY_LANE_TOKENS must be between 1 and 65536"):
+        settings.read("MOEROUTE_TOY")
