@@ -48,6 +48,7 @@ package_group(
 IN_THE_LIBRARY = [
     "//client",
     "//kernels/compare",
+    "//kernels/ragged",
     "//server",
 ]
 

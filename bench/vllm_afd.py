@@ -32,7 +32,8 @@ from typing import Any
 
 import vllm_engine
 import vllm_model
-from vllm_engine import BATCHES, Engine, Json
+from vllm_engine import BATCHES, Engine
+from vllm_shapes import MODELS, Json
 from vllm_timeline import Ends, Profile, Stretch
 
 _AFTER_THE_TOKENS = Ends(opening="MergeCall")
@@ -102,7 +103,7 @@ def _begin_profile() -> None:
 
 def _end_profile() -> Stretch | None:
     profile: Profile = _own.pop("profile")
-    return profile.median(_AFTER_THE_TOKENS)
+    return profile.medians(_AFTER_THE_TOKENS)[0]
 
 
 @contextlib.contextmanager
@@ -185,7 +186,7 @@ def main() -> None:
         results.append(measure(options, mode))
         if options.json:
             options.json.write_text(json.dumps(results))
-    layers = vllm_engine.model_config(options)["num_hidden_layers"]
+    layers = (MODELS["deepseek"] | options.config)["num_hidden_layers"]
     print(*summary(results, layers, options.kernels), sep="\n")
 
 

@@ -68,7 +68,7 @@ def main() -> None:
     options = parser.parse_args()
     options.config = {"num_hidden_layers": 1, **options.config}
     engine = vllm_engine.Engine(options, "stock", 1, enforce_eager=True, compilation_config=None)
-    config = moeroute.RouterConfig.from_file(engine.folder)
+    config = moeroute.RouterConfig.from_file(engine.llm.model_config.model)
     (lines,) = engine.llm.apply_model(lambda model: compare(model, config, options.tokens))
     print(f"{engine.describe()}: of {options.tokens} tokens, those that differ from a batch of 1")
     print(*lines, sep="\n")

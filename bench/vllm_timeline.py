@@ -1,4 +1,4 @@
-"""Finds the routing stretches in a torch profiler's timeline of vLLM's decode graphs."""
+"""Finds the routing stretches in a torch profiler's timeline of vLLM's steps."""
 
 import json
 import re
@@ -7,6 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+
+NORM = "(?i)^(?!triton_poi).*(rms_?norm|rsqrt)"  # Inductor also names a later padding after it.
+EXPERT_GEMM = r"fused_moe_kernel|marlin_moe|_matmul_ogs|\bhumming<|GemmType\)[125]"
 
 
 class Stretch(NamedTuple):
@@ -22,12 +25,12 @@ class Stretch(NamedTuple):
 class Ends(NamedTuple):
     """Patterns for the names of those two kernels."""
 
-    opening: str = "(?i)rms_?norm|rsqrt"
-    closing: str = "fused_moe_kernel"
+    opening: str = NORM
+    closing: str = EXPERT_GEMM
 
 
 def stretches(events: list[dict[str, Any]], ends: Ends) -> list[Stretch]:
-    """`events` are a Chrome trace's. Only the kernels of graph replays count."""
+    """`events` are a Chrome trace's. If it has graph replays, only their kernels count."""
     replays = {
         each["args"]["correlation"] for each in events if "GraphLaunch" in each.get("name", "")
     }
@@ -35,7 +38,7 @@ def stretches(events: list[dict[str, Any]], ends: Ends) -> list[Stretch]:
         each
         for each in events
         if each.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset")
-        and each["args"].get("correlation") in replays
+        and (not replays or each["args"].get("correlation") in replays)
     ]
     found: list[Stretch] = []
     between: list[tuple[float, float, str]] = []
@@ -55,17 +58,16 @@ class Profile:
     """It runs from when it is made."""
 
     def __init__(self) -> None:
-        kinds = torch.profiler.ProfilerActivity
-        self._profile = torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA])
+        self._profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
         self._profile.start()
 
-    def median(self, ends: Ends) -> Stretch | None:
-        """Ends it. None if it has no such stretch."""
+    def medians(self, *kinds: Ends) -> list[Stretch | None]:
+        """Ends it. None where it has no such stretch."""
         torch.cuda.synchronize()
         self._profile.stop()
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder, "trace.json")
             self._profile.export_chrome_trace(str(file))
             events = json.loads(file.read_text(errors="replace"))["traceEvents"]
-        found = sorted(stretches(events, ends))
-        return found[len(found) // 2] if found else None
+        found = [sorted(stretches(events, ends)) for ends in kinds]
+        return [each[len(each) // 2] if each else None for each in found]

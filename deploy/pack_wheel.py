@@ -112,7 +112,9 @@ def main() -> None:
     shutil.copytree("client/python/moeroute", package, ignore=shutil.ignore_patterns("__pycache__"))
     for proto in Path("proto").glob("*.proto"):
         shutil.copy(proto, package)
-    built = [*BUILT.glob("moeroute/_native.*.so"), BUILT / "site/moeroute/moeroute-server"]
+    # A wheel for the tests has its own folder, and they do not build the bindings for Python 3.11.
+    bindings = "_native.abi3.so" if sys.argv[1:] else "_native.*.so"
+    built = [*BUILT.glob(f"moeroute/{bindings}"), BUILT / "site/moeroute/moeroute-server"]
     libraries = libraries_of(built)
     isolate(package, [Path(shutil.copy(file, package)) for file in built], libraries)
 

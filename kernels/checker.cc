@@ -71,6 +71,15 @@ bool Checker::Logits(std::string_view name, const Tensor& logits) {
               logits.columns());
 }
 
+bool Checker::Rows(std::string_view name, const Tensor& rows, DTypes dtypes, int64_t most) {
+  return Matrix(name, rows, dtypes, "[rows, hidden]") &&
+         That(rows.rows() <= most, "%s must have at most %d rows, got %d", name, most,
+              rows.rows()) &&
+         That(rows.columns() >= 1 && rows.columns() <= kMaxHiddenSize,
+              "%s must have between 1 and %d columns, got %d", name, kMaxHiddenSize,
+              rows.columns());
+}
+
 bool Checker::Routes(int64_t tokens, int64_t columns) {
   return ok() &&
          That(tokens * columns <= kMaxRoutes,
@@ -100,12 +109,19 @@ bool Checker::RowMasks(const Tensor& is_padding, const Tensor& live_rows, int64_
          OptionalVector("live_rows", live_rows, {DType::kInt32}, 1, "a count");
 }
 
+bool Checker::Fits(std::string_view name, const Tensor& shape, int64_t most) {
+  return ok() &&
+         That(shape.size() <= most, "%s must have at most %d elements, but this call needs %d",
+              name, most, shape.size());
+}
+
 void Checker::Output(std::string_view name, Tensor shape, bool may_be_longer) {
-  if (ok() && That(shape.size() <= kMaxOutputElements,
-                   "%s must have at most %d elements, but this call needs %d", name,
-                   kMaxOutputElements, shape.size())) {
+  if (Fits(name, shape, kMaxOutputElements))
     outputs_.push_back({name, std::move(shape), may_be_longer});
-  }
+}
+
+void Checker::OutputRows(std::string_view name, Tensor shape) {
+  if (Fits(name, shape, kMaxRowElements)) outputs_.push_back({name, std::move(shape), false});
 }
 
 bool Checker::Reads(const Tensor& table, bool large) const {

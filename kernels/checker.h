@@ -65,12 +65,15 @@ class Checker {
 
   // Rules that several operators share.
   bool Logits(std::string_view name, const Tensor& logits);
+  bool Rows(std::string_view name, const Tensor& rows, DTypes dtypes, int64_t most);
   bool Routes(int64_t tokens, int64_t columns);
   bool TopkIds(const Tensor& topk_ids, const Tensor& live_rows);
   bool TopkWeights(const Tensor& topk_weights, const Tensor& topk_ids);
   bool RowMasks(const Tensor& is_padding, const Tensor& live_rows, int64_t tokens);
 
   void Output(std::string_view name, Tensor shape, bool may_be_longer = false);
+  // One of hidden states, which may be larger.
+  void OutputRows(std::string_view name, Tensor shape);
 
   // Whether to check the elements of `table`. Those in GPU memory are bounds-checked when used.
   bool Reads(const Tensor& table, bool large = false) const;
@@ -81,6 +84,8 @@ class Checker {
 
  private:
   bool HasType(std::string_view name, const Tensor& tensor, DTypes dtypes);
+
+  bool Fits(std::string_view name, const Tensor& shape, int64_t most);
 
   Tables tables_;
   absl::Status status_;

@@ -12,7 +12,8 @@
   X(kUint32, "uint32", 4, 1)     \
   X(kInt64, "int64", 8, 0)       \
   X(kUint8, "uint8", 1, 1)       \
-  X(kBool, "bool", 1, 6)
+  X(kBool, "bool", 1, 6)         \
+  X(kFloat8, "float8_e4m3fn", 1, 10)
 
 namespace moeroute {
 

@@ -56,7 +56,7 @@ struct Field {
 };
 
 // An operator may have more, at the cost of an allocation.
-inline constexpr size_t kInlinedFields = 80;
+inline constexpr size_t kInlinedFields = 96;
 
 class FieldList : public absl::InlinedVector<Field, kInlinedFields> {
  public:

@@ -47,7 +47,7 @@ void Lower(const AlignBlockSize& op, Pipeline& pipeline) {
   args.map_after = op.map_after;
   args.block_size = Divisor(op.block_size);
   args.total = op.out.num_tokens_post_pad.as<int32_t>();
-  args.sorted_routes = op.out.sorted_token_ids.as<int32_t>();
+  args.sorted = op.out.sorted_token_ids.as<int32_t>();
   args.sorted_capacity = Narrow(op.out.sorted_token_ids.size());
   args.block_experts = op.out.experts_ids.as<int32_t>();
   args.block_capacity = Narrow(op.out.experts_ids.size());

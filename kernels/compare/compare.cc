@@ -16,8 +16,8 @@ float RoundingOf(DType logits) {
   return logits == DType::kFloat16 ? 0x1p-8F : 0x1p-5F;
 }
 
-absl::Status Check(const Route& ours, const Tensor& weights, const Tensor& ids,
-                   const Tensor& counts) {
+absl::Status Check(const Route& ours, const Comparison& with) {
+  const auto& [weights, ids, counts, own_logits, own_ids] = with;
   Operator op = ours;
   const FieldList tensors = FieldsOf(op).GivenTensors();
   RETURN_IF_ERROR(CheckCall(op, tensors, Checker::Tables::kTrust).status());
@@ -32,6 +32,12 @@ absl::Status Check(const Route& ours, const Tensor& weights, const Tensor& ids,
              weights.ToString(), ids.ToString());
   check.OptionalVector("counts", counts, {DType::kInt64}, kLikenesses, "one a likeness");
   const auto beside = [&](const Tensor& tensor) { return tensor.device == counts.device; };
+  check.That(!own_logits.given() ||
+                 (own_logits.dtype == DType::kFloat32 && own_logits.shape == ours.logits.shape &&
+                  own_ids.dtype == DType::kInt32 && own_ids.shape == ids.shape &&
+                  beside(own_logits) && beside(own_ids)),
+             "own_logits and own_ids must be like our logits and ids, got %s and %s",
+             own_logits.ToString(), own_ids.ToString());
   check.That(beside(weights) && beside(ids) && std::ranges::all_of(tensors, beside, &Field::tensor),
              "every tensor must be on the device of counts (%s), got another",
              counts.device.ToString());
@@ -40,22 +46,24 @@ absl::Status Check(const Route& ours, const Tensor& weights, const Tensor& ids,
 
 }  // namespace
 
-absl::Status Compare(const Route& ours, const Tensor& weights, const Tensor& ids,
-                     const Tensor& counts, Stream stream) {
-  RETURN_IF_ERROR(Check(ours, weights, ids, counts));
+absl::Status Compare(const Route& ours, const Comparison& with, Stream stream) {
+  RETURN_IF_ERROR(Check(ours, with));
+  const auto& [weights, ids, counts, own_logits, own_ids] = with;
   Pipeline pipeline;
   Lower(ours, pipeline);
-  const CompareArgs args = {pipeline.Find<SelectStage>()->args, FloatsOf(weights), IntegersOf(ids),
-                            RoundingOf(ours.logits.dtype), counts.as<int64_t>()};
+  const CompareArgs args = {pipeline.Find<SelectStage>()->args,
+                            FloatsOf(weights),
+                            IntegersOf(ids),
+                            RoundingOf(ours.logits.dtype),
+                            counts.as<int64_t>(),
+                            own_logits.as<float>(),
+                            IntegersOf(own_ids)};
   if (counts.device.is_cuda()) {
     return OnDevice(counts.device,
                     [&] { return CudaStatus(LaunchCompare(args, stream), "comparing routes"); });
   }
-  for (int32_t row = 0; row < args.ours.rows; ++row) {
-    uint32_t faults = 0;
-    for (int32_t slot = 0; slot < args.ours.topk; ++slot) faults |= FaultsOf(args, row, slot);
-    ++args.counts[LikenessOf(args, row, faults)];
-  }
+  for (int32_t row = 0; row < args.ours.rows; ++row)
+    ++args.counts[LikenessOf(args, row, FaultsOf(args, row, 0, 1))];
   return absl::OkStatus();
 }
 

@@ -7,10 +7,18 @@
 
 namespace moeroute::kernels {
 
-// Adds each token to one of `counts`, int64 [3]: `weights` and `ids` are equal to the outputs of
-// `ours`, are other experts whose scores are within rounding, or are different. `ours` is a
-// selection from logits that has run. On a GPU this queues one kernel.
-absl::Status Compare(const Route& ours, const Tensor& weights, const Tensor& ids,
-                     const Tensor& counts, Stream stream);
+struct Comparison {
+  Tensor weights;  // Theirs.
+  Tensor ids;
+  // int64 [4]. A token has our experts, others whose scores are within rounding, different ones,
+  // or those that follow from their gate's rounding.
+  Tensor counts;
+  Tensor own_logits;  // Optional: those of our gate, and the ids that follow from them.
+  Tensor own_ids;
+};
+
+// Adds each token to one of the counts. `ours` is a selection from their logits that has run. On a
+// GPU this queues one kernel.
+absl::Status Compare(const Route& ours, const Comparison& with, Stream stream);
 
 }  // namespace moeroute::kernels

@@ -8,19 +8,24 @@
 
 namespace moeroute::kernels {
 
-enum Likeness : int32_t { kEqual, kTied, kDifferent, kLikenesses };
+enum Likeness : int32_t { kEqual, kTied, kDifferent, kRounded, kLikenesses };
 
 struct CompareArgs {
-  SelectArgs ours;  // It has run.
+  SelectArgs ours;  // It has run, on their logits.
   Floats weights;
   Integers ids;
   float rounding = 0;         // How far off, in proportion, their weights and keys may be.
   int64_t* counts = nullptr;  // By Likeness.
+  // Optional: the logits of our own gate, and the ids that follow from those.
+  const float* own_logits = nullptr;
+  Integers own_ids;
 };
 
 // What can be wrong with a slot. A row has the faults of all its slots.
 inline constexpr uint32_t kOtherExpert = 1;
 inline constexpr uint32_t kOtherWeight = 2;
+inline constexpr uint32_t kOtherWithOwnGate = 4;
+inline constexpr uint32_t kOtherLogit = 8;
 
 // Where a row has that id, or -1.
 MOEROUTE_SHARED int32_t SlotOf(const Integers& ids, int32_t first, int32_t topk, int64_t id) {
@@ -30,7 +35,7 @@ MOEROUTE_SHARED int32_t SlotOf(const Integers& ids, int32_t first, int32_t topk,
 }
 
 // The order of a row's slots does not matter.
-MOEROUTE_SHARED uint32_t FaultsOf(const CompareArgs& args, int32_t row, int32_t slot) {
+MOEROUTE_SHARED uint32_t FaultsOfSlot(const CompareArgs& args, int32_t row, int32_t slot) {
   const SelectArgs& ours = args.ours;
   const int32_t first = row * ours.topk;
   const int64_t id = args.ids[first + slot];
@@ -41,6 +46,29 @@ MOEROUTE_SHARED uint32_t FaultsOf(const CompareArgs& args, int32_t row, int32_t 
   const bool close =
       fabsf(args.weights[first + slot] - weight) <= 1e-6F + args.rounding * fabsf(weight);
   return close || id < 0 ? 0 : kOtherWeight;
+}
+
+// Of every `step`-th slot and logit from `first`. Their logits may be off by twice bfloat16's
+// rounding of the largest.
+MOEROUTE_SHARED uint32_t FaultsOf(const CompareArgs& args, int32_t row, int32_t first,
+                                  int32_t step) {
+  const SelectArgs& ours = args.ours;
+  uint32_t faults = 0;
+  for (int32_t slot = first; slot < ours.topk; slot += step)
+    faults |= FaultsOfSlot(args, row, slot);
+  if (args.own_logits == nullptr) return faults;
+  for (int32_t slot = first; slot < ours.topk; slot += step) {
+    if (SlotOf(args.ids, row * ours.topk, ours.topk, args.own_ids[row * ours.topk + slot]) < 0)
+      faults |= kOtherWithOwnGate;
+  }
+  const float* const own = args.own_logits + int64_t{row} * ours.experts;
+  float largest = 0;
+  for (int32_t e = 0; e < ours.experts; ++e) largest = fmaxf(largest, fabsf(own[e]));
+  for (int32_t e = first; e < ours.experts; e += step) {
+    if (fabsf(ours.logits[row * ours.logits_stride + e] - own[e]) > 0x1p-7F * largest)
+      faults |= kOtherLogit;
+  }
+  return faults;
 }
 
 // A row's keys, with those of their experts raised by the rounding error.
@@ -121,10 +149,13 @@ class RaisedKeys {
 // Quick for a row with our experts, and slow for the rare one without.
 MOEROUTE_SHARED Likeness LikenessOf(const CompareArgs& args, int32_t row, uint32_t faults) {
   if (MOEROUTE_MOSTLY(faults == 0)) return kEqual;
-  const bool ranked = args.ours.mode == SelectMode::kRanked;
-  return (faults & kOtherExpert) != 0 && ranked && RaisedKeys(args, row).ChooseTheirs()
-             ? kTied
-             : kDifferent;
+  if ((faults & kOtherLogit) != 0) return kDifferent;
+  if (faults == kOtherWithOwnGate) return kRounded;
+  if ((faults & kOtherExpert) == 0 || args.ours.mode != SelectMode::kRanked ||
+      !RaisedKeys(args, row).ChooseTheirs()) {
+    return kDifferent;
+  }
+  return args.own_logits == nullptr || (faults & kOtherWithOwnGate) != 0 ? kTied : kEqual;
 }
 
 }  // namespace moeroute::kernels

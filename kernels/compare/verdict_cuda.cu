@@ -11,10 +11,7 @@ constexpr int kWarps = 4;
 __global__ void CompareKernel(const __grid_constant__ CompareArgs args) {
   const int row = blockIdx.x * kWarps + Warp();
   if (row >= args.ours.rows) return;
-  uint32_t faults = 0;
-  for (int slot = Lane(); slot < args.ours.topk; slot += kWarpSize)
-    faults |= FaultsOf(args, row, slot);
-  faults = __reduce_or_sync(kAllLanes, faults);
+  const uint32_t faults = __reduce_or_sync(kAllLanes, FaultsOf(args, row, Lane(), kWarpSize));
   if (Lane() != 0) return;
   atomicAdd(reinterpret_cast<unsigned long long*>(args.counts + LikenessOf(args, row, faults)), 1);
 }

@@ -91,6 +91,16 @@ __device__ __forceinline__ int Lane() { return static_cast<int>(threadIdx.x % kW
 __device__ __forceinline__ int Warp() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
 __device__ __forceinline__ uint32_t LowerLanes() { return (1U << Lane()) - 1; }
 
+// The sum of this lane's value and those of the lower ones.
+__device__ __forceinline__ int32_t SumThroughLane(int32_t value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const int32_t lower = __shfl_up_sync(kAllLanes, value, distance);
+    if (Lane() >= distance) value += lower;
+  }
+  return value;
+}
+
 constexpr int AlignShared(int bytes) { return (bytes + 15) / 16 * 16; }
 
 }  // namespace moeroute::kernels

@@ -85,6 +85,8 @@ class CudaBackend : public Backend {
     size_t bytes = 0;
     for (const Field& field : staged) bytes += SlotBytes(field.tensor());
     ASSIGN_OR_RETURN(const std::shared_ptr<void> memory, Borrow(bytes, options));
+    // An operator may leave part of an output, which must not show what an earlier call left here.
+    RETURN_IF_ERROR(CudaStatus(cudaMemsetAsync(memory.get(), 0, bytes, stream), "clearing memory"));
     auto* next = static_cast<char*>(memory.get());
     std::vector<std::pair<Tensor, Tensor>> outputs;
     for (const Field& field : staged) {

@@ -14,6 +14,7 @@
 #include "kernels/placement/placement.h"
 #include "kernels/rebalance/rebalance.h"
 #include "kernels/route/route.h"
+#include "kernels/rows/rows.h"
 #include "kernels/topk/topk.h"
 
 // Each is a struct, and an RPC with messages <name>Request and <name>Response.
@@ -31,7 +32,10 @@
   X(AlignBlockSize)           \
   X(Route)                    \
   X(Gate)                     \
-  X(Rebalance)
+  X(Rebalance)                \
+  X(Quantize)                 \
+  X(Permute)                  \
+  X(Combine)
 
 namespace moeroute {
 

@@ -4,7 +4,7 @@
 #include <cuda.h>
 
 #include "kernels/cuda/arrivals.cuh"
-#include "kernels/dtype.h"
+#include "kernels/gate/instructions.cuh"
 
 namespace moeroute::kernels {
 
@@ -58,7 +58,17 @@ __device__ __forceinline__ void PrefetchMap(const CUtensorMap& matrix) {
 #define MOEROUTE_WGMMA_IF(rows) \
   if constexpr (8 * kDown == rows && kType == DType::kFloat16) MOEROUTE_WGMMA(rows, "f16"); \
   if constexpr (8 * kDown == rows && kType == DType::kBfloat16) MOEROUTE_WGMMA(rows, "bf16")
+// This one has `a` in registers, which come after the sums.
+#define MOEROUTE_WGMMA_FROM(rows, a_names) \
+  if constexpr (8 * kDown == rows) \
+    asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %2, 0;" \
+                 "wgmma.mma_async.sync.aligned.m64n" #rows "k16.f32.bf16.bf16" \
+                 " {" MOEROUTE_NAMES_##rows "}, {" a_names "}, %1, adds, 1, 1, 0; }" \
+                 : "+l"(unused), "+l"(b), "+r"(adds), MOEROUTE_SUMS_##rows(0) \
+                 : "r"(a[0].at[term]), "r"(a[1].at[term]), "r"(a[2].at[term]), "r"(a[3].at[term]))
 // clang-format on
+
+inline constexpr uint64_t kSwizzled = uint64_t{1} << 62 | uint64_t{kBoxAlignment / 16} << 32;
 
 // Where the tensor cores find a box. Adding n moves that by 16 n bytes.
 __device__ __forceinline__ uint32_t BoxAt(const char* box) {
@@ -70,7 +80,6 @@ __device__ __forceinline__ uint32_t BoxAt(const char* box) {
 template <DType kType, int kDown>
 __device__ __forceinline__ void StartProduct(float4 (&sums)[kDown], uint32_t box_a,
                                              uint32_t box_b) {
-  constexpr uint64_t kSwizzled = uint64_t{1} << 62 | uint64_t{kBoxAlignment / 16} << 32;
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
   for (int byte = 0; byte < kBoxRowBytes; byte += 32) {
@@ -84,6 +93,49 @@ __device__ __forceinline__ void StartProduct(float4 (&sums)[kDown], uint32_t box
     MOEROUTE_WGMMA_IF(80);
     MOEROUTE_WGMMA_IF(128);
     MOEROUTE_WGMMA_IF(160);
+  }
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// The same for float32 `a` and bfloat16 `b`. `rows` are this warp's, in the first of two boxes.
+template <int kDown>
+__device__ __forceinline__ void StartSplitProduct(float4 (&sums)[kDown], const char* rows,
+                                                  int box_bytes, uint32_t box_b) {
+  constexpr int kSteps = 4;
+  const int row = Lane() / 4, odd = row % 2;
+  Terms terms[kSteps][4];
+#pragma unroll
+  for (int box = 0; box < 2; ++box) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const auto load = [&](int step) {
+        const int place = (step * 4 + i / 2 * 2 + Lane() % 4 / 2) ^ row;
+        return *reinterpret_cast<const uint2*>(rows + box * box_bytes +
+                                               (row + i % 2 * 8) * kBoxRowBytes + place * 16 +
+                                               Lane() % 2 * 8);
+      };
+      // Odd rows take the later step first, so that no bank is met twice.
+      const uint2 one = load(odd), other = load(1 - odd);
+      terms[2 * box][i] = TermsOf(odd != 0 ? other : one);
+      terms[2 * box + 1][i] = TermsOf(odd != 0 ? one : other);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kSteps * 4 * Terms::kCount; ++i)
+    asm volatile("" : "+r"(terms[i % kSteps][i / kSteps % 4].at[i / kSteps / 4]));
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+  for (int i = 0; i < kSteps * Terms::kCount; ++i) {
+    const int term = i % Terms::kCount;
+    const Terms* const a = terms[i / Terms::kCount];
+    uint64_t unused = 0;
+    uint64_t b = kSwizzled | (box_b + i / Terms::kCount * 2);
+    int adds = i;
+    MOEROUTE_WGMMA_FROM(16, "%11,%12,%13,%14");
+    MOEROUTE_WGMMA_FROM(32, "%19,%20,%21,%22");
+    MOEROUTE_WGMMA_FROM(48, "%27,%28,%29,%30");
+    MOEROUTE_WGMMA_FROM(64, "%35,%36,%37,%38");
+    MOEROUTE_WGMMA_FROM(80, "%43,%44,%45,%46");
   }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }

@@ -24,11 +24,14 @@ struct Matrices {
   CUtensorMap states;
 };
 
-// A ring of stages, each with a chunk of the tile's experts and then of its tokens.
-template <class T>
+// A ring of stages, each with a chunk of the tile's experts and then of its tokens. Here `kType` is
+// the weights' dtype. With float32, the tokens are bfloat16.
+template <DType kType, class T>
 class Stages {
  public:
-  static constexpr int kBytes = (T::kExperts + T::kTokens) * kBoxRowBytes;  // Of one.
+  static constexpr int kWeightBoxes = SizeOf(kType) / 2;
+  static constexpr int kWeightRows = kWeightBoxes * T::kExperts;
+  static constexpr int kBytes = (kWeightRows + T::kTokens) * kBoxRowBytes;  // Of one.
 
   struct Place {
     int stage = 0;
@@ -52,8 +55,11 @@ class Stages {
                                        int chunk) const {
     const int column = chunk * kChunkColumns;
     Filled(stage).ArriveAndExpect(kBytes);
-    CopyBox(from.weight, tile.first_expert, column, Row(stage, 0), Filled(stage));
-    CopyBox(from.states, tile.first_token, column, Row(stage, T::kExperts), Filled(stage));
+    for (int box = 0; box < kWeightBoxes; ++box) {
+      CopyBox(from.weight, tile.first_expert, column * kWeightBoxes + box * kChunkColumns,
+              Row(stage, box * T::kExperts), Filled(stage));
+    }
+    CopyBox(from.states, tile.first_token, column, Row(stage, kWeightRows), Filled(stage));
   }
 
   __device__ __forceinline__ char* Row(int stage, int row) const {
@@ -76,10 +82,11 @@ class Stages {
 template <DType kType, class T>
 class Multiplier {
  public:
-  __device__ __forceinline__ Multiplier(const Stages<T>& stages, int group)
+  __device__ __forceinline__ Multiplier(const Stages<kType, T>& stages, int warp)
       : stages_(stages),
-        experts_(BoxAt(stages.Row(0, 64 * group))),
-        tokens_(BoxAt(stages.Row(0, T::kExperts))) {}
+        warp_(warp),
+        experts_(BoxAt(stages.Row(0, warp / kGroupWarps * 64))),
+        tokens_(BoxAt(stages.Row(0, stages.kWeightRows))) {}
 
   // A product takes long to come back, so up to kBatch are under way at once.
   template <int kBatch>
@@ -100,9 +107,14 @@ class Multiplier {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       used[i] = place_.stage;
-      const uint32_t offset = place_.stage * (Stages<T>::kBytes / 16);
+      const uint32_t offset = place_.stage * (Stages<kType, T>::kBytes / 16);
       stages_.Filled(place_.stage).Await(place_.round);
-      StartProduct<kType>(products[i], experts_ + offset, tokens_ + offset);
+      if constexpr (kType == DType::kFloat32) {
+        StartSplitProduct(products[i], stages_.Row(place_.stage, 16 * warp_),
+                          T::kExperts * kBoxRowBytes, tokens_ + offset);
+      } else {
+        StartProduct<kType>(products[i], experts_ + offset, tokens_ + offset);
+      }
       stages_.Advance(place_);
     }
     const auto add = [&](int i) {
@@ -113,10 +125,11 @@ class Multiplier {
     ((AwaitProduct<kBatch - 1 - kIndex>(products[kIndex]), add(kIndex)), ...);
   }
 
-  const Stages<T>& stages_;
+  const Stages<kType, T>& stages_;
+  int warp_;
   uint32_t experts_;
   uint32_t tokens_;
-  typename Stages<T>::Place place_;
+  typename Stages<kType, T>::Place place_;
 };
 
 // One more warp refills the ring. Where that would leave the others too few registers, it comes in
@@ -145,12 +158,15 @@ __global__ void __launch_bounds__(kWarps<T, kBlocks, kBatch>* kWarpSize, 1)
   };
   if (tile.first_token == 0) {
     for_each_stage([&](int stage) {
-      PrefetchBox(matrices.weight, tile.first_expert, (first + stage) * kChunkColumns);
+      constexpr int kBoxes = Stages<kType, T>::kWeightBoxes;
+      for (int box = 0; box < kBoxes; ++box)
+        PrefetchBox(matrices.weight, tile.first_expert,
+                    ((first + stage) * kBoxes + box) * kChunkColumns);
     });
   }
   const Sums sums(SharedMemory());
-  const Stages<T> stages(SharedMemory(Sums::kBytes), SharedMemory(Sums::kBytes + kBarrierBytes),
-                         stage_count);
+  const Stages<kType, T> stages(SharedMemory(Sums::kBytes),
+                                SharedMemory(Sums::kBytes + kBarrierBytes), stage_count);
   __syncthreads();
   AwaitEarlierKernels(/*leaves_room=*/args.rows <= kMostRowsWithRoom);
   if (SwitchedOff(args.only_if)) return;
@@ -160,7 +176,7 @@ __global__ void __launch_bounds__(kWarps<T, kBlocks, kBatch>* kWarpSize, 1)
     if constexpr (kShiftsRegisters<T, kBlocks, kBatch>)
       asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (threadIdx.x == T::kParts * kWarpSize) {
-      typename Stages<T>::Place place;
+      typename Stages<kType, T>::Place place;
       for (int chunk = stage_count; chunk < chunks; ++chunk, stages.Advance(place)) {
         stages.Emptied(place.stage).Await(place.round);
         stages.Fill(place.stage, matrices, tile, first + chunk);
@@ -171,7 +187,7 @@ __global__ void __launch_bounds__(kWarps<T, kBlocks, kBatch>* kWarpSize, 1)
   } else {
     if constexpr (kShiftsRegisters<T, kBlocks, kBatch>)
       asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    Multiplier<kType, T> multiplier(stages, warp / kGroupWarps);
+    Multiplier<kType, T> multiplier(stages, warp);
     sums.AddAndFinish(args, tile, warp, stages.Row(0, 0), [&](auto& slice) {
       multiplier.template Add<kBatch>(ChunksASlice(args), slice);
     });
@@ -206,7 +222,7 @@ Variant VariantOf(int least_hidden = 0) {
           kWarps<T, kBlocks, kBatch>,
           Sums::kTileBytes,
           Sums::kBytes + kBarrierBytes + kBoxAlignment,
-          Stages<T>::kBytes};
+          Stages<kType, T>::kBytes};
 }
 
 // The first that fits the GPU at once runs a call, or else the last.
@@ -222,6 +238,13 @@ std::span<const Variant> Variants() {
 }
 
 std::span<const Variant> VariantsFor(DType weights) {
+  constexpr DType kWide = DType::kFloat32;
+  static const std::array kForWide = {
+      VariantOf<kWide, 64, 16, 8, 1>(),  VariantOf<kWide, 64, 32, 8, 1>(),
+      VariantOf<kWide, 64, 48, 8, 1>(),  VariantOf<kWide, 128, 48, 8, 1>(),
+      VariantOf<kWide, 128, 80, 8, 1>(), VariantOf<kWide, 64, 64, 2, 1>(),
+      VariantOf<kWide, 128, 64, 2, 1>()};
+  if (weights == kWide) return kForWide;
   return weights == DType::kFloat16 ? Variants<DType::kFloat16>() : Variants<DType::kBfloat16>();
 }
 
@@ -240,7 +263,7 @@ bool Describe(CUtensorMap& map, const void* data, int rows, int columns, int64_t
 }  // namespace
 
 cudaError_t LoadHopperGateKernels(const GpuInfo& gpu) {
-  for (const DType weights : {DType::kFloat16, DType::kBfloat16}) {
+  for (const DType weights : {DType::kFloat32, DType::kFloat16, DType::kBfloat16}) {
     for (const Variant& variant : VariantsFor(weights)) {
       const cudaError_t error = LoadKernels(gpu, variant.kernel);
       if (error != cudaSuccess) return error;
@@ -263,8 +286,8 @@ cudaError_t LaunchHopperGate(const GateArgs& args, const Queue& queue) {
   const int stages = std::min({kMostStages, chunks, most_stages});
   const int ring_bytes = std::max(stages * variant.stage_bytes, variant.tile_bytes);
   Matrices matrices;
-  if (!Describe(matrices.weight, args.weight.data, args.experts, args.hidden, args.hidden,
-                variant.experts) ||
+  const int halves = args.hidden * SizeOf(args.weight.dtype) / 2;  // Maps count in 16 bits.
+  if (!Describe(matrices.weight, args.weight.data, args.experts, halves, halves, variant.experts) ||
       !Describe(matrices.states, args.states.data, args.rows, args.hidden, args.states_stride,
                 variant.tokens)) {
     return cudaErrorInvalidValue;

@@ -23,6 +23,26 @@ __device__ __forceinline__ void MultiplyAdd(float4& sums, uint2 upper, uint2 low
 #undef MOEROUTE_MMA
 }
 
+// Two float32 values as three pairs of bfloat16 ones that add up to them, from the smallest.
+struct Terms {
+  static constexpr int kCount = 3;
+
+  uint32_t at[kCount];
+};
+
+__device__ __forceinline__ Terms TermsOf(uint2 values) {
+  const auto rest = [](uint32_t x) {
+    return __float_as_uint(__uint_as_float(x) - __uint_as_float(x & 0xFFFF0000));
+  };
+  Terms terms;
+#pragma unroll
+  for (int i = Terms::kCount - 1; i >= 0; --i) {
+    terms.at[i] = __byte_perm(values.x, values.y, 0x7632);
+    values = {rest(values.x), rest(values.y)};
+  }
+  return terms;
+}
+
 // Unlike a load it may come before AwaitEarlierKernels(), since L2 is never out of date.
 __device__ __forceinline__ void PrefetchToL2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));

@@ -37,6 +37,7 @@ __device__ __forceinline__ auto LoadPiece(const void* data, int64_t first, int c
 template <DType kType>
 struct NarrowOperands {
   using Piece = uint4;
+  using Tokens = NarrowOperands;
 
   template <bool kAligned>
   static __device__ __forceinline__ Piece Load(const Floats& array, int64_t first, int count) {
@@ -63,23 +64,59 @@ struct NarrowOperands {
   }
 };
 
-// float32 weights, and tokens of any dtype. Each value is the sum of two TF32 ones, which keeps 22
+// float32 weights, each as the sum of three bfloat16 ones, and bfloat16 tokens.
+struct SplitOperands {
+  struct Piece {
+    uint4 early;
+    uint4 late;
+  };
+  using Tokens = NarrowOperands<DType::kBfloat16>;
+
+  template <bool kAligned>
+  static __device__ __forceinline__ Piece Load(const Floats& array, int64_t first, int count) {
+    return BitsAs<Piece>(LoadPiece<kAligned, float>(array.data, first, count));
+  }
+
+  static __device__ __forceinline__ Piece Arranged(const Piece& piece) {
+    const auto [a, b] = piece;
+    const uint4 low = Tokens::Arranged({a.x, a.y, b.x, b.y});
+    const uint4 high = Tokens::Arranged({a.z, a.w, b.z, b.w});
+    return {{low.x, low.y, high.x, high.y}, {low.z, low.w, high.z, high.w}};
+  }
+
+  static __device__ __forceinline__ void Multiply(float4& sums, const Piece& upper,
+                                                  const Piece& lower, const uint4& token) {
+    MultiplyTerms(sums, upper.early, lower.early, {token.x, token.y});
+    MultiplyTerms(sums, upper.late, lower.late, {token.z, token.w});
+  }
+
+ private:
+  static __device__ __forceinline__ void MultiplyTerms(float4& sums, uint4 upper, uint4 lower,
+                                                       uint2 token) {
+    const Terms a = TermsOf({upper.x, upper.y}), b = TermsOf({upper.z, upper.w});
+    const Terms c = TermsOf({lower.x, lower.y}), d = TermsOf({lower.z, lower.w});
+#pragma unroll
+    for (int i = 0; i < Terms::kCount; ++i)
+      MultiplyAdd<DType::kBfloat16>(sums, {a.at[i], b.at[i]}, {c.at[i], d.at[i]}, token);
+  }
+};
+
+// float32 weights, and other tokens. Each value is the sum of two TF32 ones, which keeps 22
 // of its 24 bits, and the product of the two small parts is left out.
 struct WideOperands {
   struct Piece {
     float at[kPieceColumns];
   };
+  using Tokens = WideOperands;
 
   template <bool kAligned>
   static __device__ __forceinline__ Piece Load(const Floats& array, int64_t first, int count) {
     if (array.dtype == DType::kFloat32)
       return BitsAs<Piece>(LoadPiece<kAligned, float>(array.data, first, count));
     const auto narrow = LoadPiece<kAligned, uint16_t>(array.data, first, count);
-    const bool half = array.dtype == DType::kFloat16;
     Piece piece;
 #pragma unroll
-    for (int i = 0; i < kPieceColumns; ++i)
-      piece.at[i] = half ? WidenFloat16(narrow.at[i]) : WidenBfloat16(narrow.at[i]);
+    for (int i = 0; i < kPieceColumns; ++i) piece.at[i] = WidenFloat16(narrow.at[i]);
     return piece;
   }
 

@@ -24,8 +24,9 @@ struct Pieces {
   }
 
   // As for MultiplyAdd().
+  template <class Tokens>
   static __device__ __forceinline__ float4 Product(const Pieces& upper, const Pieces& lower,
-                                                   const Pieces& tokens) {
+                                                   const Tokens& tokens) {
     float4 sums = {};
     Operands::Multiply(sums, upper.first, lower.first, tokens.first);
     Operands::Multiply(sums, upper.second, lower.second, tokens.second);
@@ -65,7 +66,7 @@ class Part {
 
   __device__ __forceinline__ void AddChunk(int chunk, Sums& sums) const {
     using Chunk = Pieces<Operands, kAligned>;
-    Chunk tokens[T::kDown];
+    Pieces<typename Operands::Tokens, kAligned> tokens[T::kDown];
     Chunk experts[2 * T::kAcross];
 #pragma unroll
     for (int i = 0; i < T::kDown; ++i)
@@ -74,7 +75,7 @@ class Part {
     for (int i = 0; i < 2 * T::kAcross; ++i)
       experts[i].Load(args_.weight, experts_[i], chunk, args_.hidden);
 #pragma unroll
-    for (Chunk& pieces : tokens) pieces.Arrange();
+    for (auto& pieces : tokens) pieces.Arrange();
 #pragma unroll
     for (Chunk& pieces : experts) pieces.Arrange();
 #pragma unroll

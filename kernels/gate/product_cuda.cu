@@ -32,7 +32,8 @@ __global__ void __launch_bounds__(kMostChunkWarps* kWarpSize)
   AwaitEarlierKernels();
   if (SwitchedOff(args.only_if)) return;
 
-  Pieces<Operands> upper, lower, token;
+  Pieces<Operands> upper, lower;
+  Pieces<typename Operands::Tokens> token;
   upper.Load(args.weight, starts[0], chunk, args.hidden);
   lower.Load(args.weight, starts[1], chunk, args.hidden);
   token.Load(args.states, row * args.states_stride, chunk, args.hidden);
@@ -162,12 +163,14 @@ Variant ByParts(int most_blocks = INT32_MAX) {
 }
 
 // The first that fits a call runs it, and the last fits any. They all give the same bits.
-template <DType kWeights>
+template <DType kWeights, DType kTokens = kWeights>
 std::span<const Variant> Variants() {
   using Small = Tile<1, 2, 4, 1>;
   if constexpr (kWeights == DType::kFloat32) {
-    using Operands = WideOperands;
-    static const std::array kTable = {ByEights<Operands>(2), ByChunks<Operands, Tile<1, 1>>(4),
+    using Operands = std::conditional_t<kTokens == DType::kBfloat16, SplitOperands, WideOperands>;
+    static const std::array kTable = {ByEights<Operands>(2),
+                                      ByChunks<Operands, Tile<1, 1>>(2),
+                                      ByChunks<Operands, Tile<1, 2>>(2),
                                       ByParts<Operands, Tile<2, 2, 2, 4>, kSlices>(8),
                                       ByParts<Operands, Tile<2, 2, 2, 4>, 1>(),
                                       ByParts<Operands, Small, 1, false>()};
@@ -186,9 +189,11 @@ std::span<const Variant> Variants() {
   }
 }
 
-std::span<const Variant> VariantsFor(DType weights) {
-  if (weights == DType::kFloat32) return Variants<DType::kFloat32>();
-  return weights == DType::kFloat16 ? Variants<DType::kFloat16>() : Variants<DType::kBfloat16>();
+std::span<const Variant> VariantsFor(DType weights, DType tokens) {
+  if (weights != DType::kFloat32)
+    return weights == DType::kFloat16 ? Variants<DType::kFloat16>() : Variants<DType::kBfloat16>();
+  return tokens == DType::kBfloat16 ? Variants<DType::kFloat32, DType::kBfloat16>()
+                                    : Variants<DType::kFloat32>();
 }
 
 bool IsAligned(const GateArgs& args) {
@@ -201,10 +206,12 @@ bool IsAligned(const GateArgs& args) {
 }  // namespace
 
 cudaError_t LoadGateKernels(const GpuInfo& gpu) {
-  for (const DType weights : {DType::kFloat32, DType::kFloat16, DType::kBfloat16}) {
-    for (const Variant& variant : VariantsFor(weights)) {
-      const cudaError_t error = LoadKernels(gpu, variant.kernel);
-      if (error != cudaSuccess) return error;
+  for (const DType tokens : {DType::kFloat32, DType::kFloat16, DType::kBfloat16}) {
+    for (const DType weights : {tokens, DType::kFloat32}) {
+      for (const Variant& variant : VariantsFor(weights, tokens)) {
+        const cudaError_t error = LoadKernels(gpu, variant.kernel);
+        if (error != cudaSuccess) return error;
+      }
     }
   }
   return gpu.is_hopper ? LoadHopperGateKernels(gpu) : cudaSuccess;
@@ -214,15 +221,16 @@ cudaError_t LaunchGate(const GateArgs& args, const Queue& queue) {
   if (args.rows == 0) return cudaSuccess;
   const int chunks = ChunksASlice(args);
   const bool aligned = IsAligned(args);
-  const Variant& variant =
-      *std::ranges::find_if(VariantsFor(args.weight.dtype), [&](const Variant& candidate) {
+  const Variant& variant = *std::ranges::find_if(
+      VariantsFor(args.weight.dtype, args.states.dtype), [&](const Variant& candidate) {
         return CeilDiv(candidate.Tiles(args) * candidate.blocks, queue.gpu.multiprocessors) <=
                    candidate.most_blocks &&
                (aligned || !candidate.needs_alignment) &&
                (queue.gpu.has_clusters || candidate.blocks == 1) &&
                (chunks <= kMostChunkWarps || candidate.warps > 0);
       });
-  if (variant.warps > 0 && queue.gpu.is_hopper && aligned && args.weight.dtype != DType::kFloat32)
+  const bool narrow = args.weight.dtype != DType::kFloat32 || args.states.dtype == DType::kBfloat16;
+  if (variant.warps > 0 && queue.gpu.is_hopper && aligned && narrow)
     return LaunchHopperGate(args, queue);
   const int warps = variant.warps > 0 ? variant.warps : chunks;
   const LaunchShape shape = {.blocks = variant.blocks,

@@ -14,7 +14,7 @@ template <bool kPlain>
 __device__ __forceinline__ GroupArgs Assuming(GroupArgs args) {
   if constexpr (kPlain) {
     ForAssumptions(args, [](auto& field, auto value) { field = value; });
-    __builtin_assume(args.total != nullptr);
+    __builtin_assume(args.sorted != nullptr);
   }
   return args;
 }
@@ -189,12 +189,7 @@ class BlockGrouper {
       const int bucket = first + threadIdx.x;
       const BucketCount count = bucket < args.buckets ? count_of(bucket) : BucketCount{};
       const int32_t padded = args.block_size.Ceil(count.all) * block_size;
-      int32_t through_mine = padded;
-#pragma unroll
-      for (int distance = 1; distance < kWarpSize; distance *= 2) {
-        const int32_t lower = __shfl_up_sync(kAllLanes, through_mine, distance);
-        if (Lane() >= distance) through_mine += lower;
-      }
+      const int32_t through_mine = SumThroughLane(padded);
       if (Lane() == kWarpSize - 1) warp_sums_[warp_] = through_mine;
       __syncthreads();
       const int32_t sum = Lane() < blockDim.x / kWarpSize ? warp_sums_[Lane()] : 0;
@@ -202,6 +197,7 @@ class BlockGrouper {
           laid_out + __reduce_add_sync(kAllLanes, Lane() < warp_ ? sum : 0) + through_mine;
       if (bucket < args.buckets) starts_[bucket] = end - padded + count.before;
       if (bucket == args.buckets - 1) starts_[args.buckets] = end;
+      if (blockIdx.x == 0) WriteEnd(args, bucket, end - padded + count.all);
       if (MOEROUTE_RARELY(writes_counts) && bucket < args.buckets)
         WriteCount(args, bucket, count.all);
       if ((first += blockDim.x) >= args.buckets) break;

@@ -1,6 +1,6 @@
-// Grouping: a stable counting sort of routes into buckets. Alignment, load counts and both
-// dispatch forms are this, with different buckets and outputs. This file holds the arguments, and
-// the scalar steps that both back ends share.
+// Grouping: a stable counting sort of routes into buckets. Alignment, permutation, load counts and
+// both dispatch forms are this, with different buckets and outputs. This file holds the arguments,
+// and the scalar steps that both back ends share.
 #pragma once
 
 #include <array>
@@ -30,17 +30,21 @@ struct GroupArgs {
   int32_t buckets = 0;
   Bucketing bucketing = Bucketing::kExpert;
   const int32_t* map = nullptr;
-  bool map_after = false;  // Maps only the blocks' labels.
+  bool map_after = false;     // Maps only the blocks' labels.
+  int32_t local_experts = 0;  // It maps to ids below this.
   Partition ranks;
   int32_t log2_ranks_per_bucket = 0;
   Divisor block_size;  // Each bucket is padded to a multiple of it.
 
-  // Alignment's outputs, if `total` is set.
-  int32_t* total = nullptr;
-  int32_t* sorted_routes = nullptr;
-  int32_t* block_experts = nullptr;
+  // In the sorted, padded order: an alignment's routes or, with `positions`, a permutation's
+  // experts.
+  int32_t* sorted = nullptr;
   int32_t sorted_capacity = 0;
   int32_t block_capacity = 0;
+  int32_t* block_experts = nullptr;
+  int32_t* total = nullptr;
+  int32_t* positions = nullptr;  // Of each route.
+  int32_t* ends = nullptr;       // Of each local expert's routes.
 
   int32_t* counts = nullptr;      // Optional: routes a bucket, without kEveryId's two extra.
   uint8_t* membership = nullptr;  // Optional: [rows, buckets].
@@ -72,7 +76,7 @@ MOEROUTE_SHARED int32_t MappedExpert(const GroupArgs& args, const volatile int32
                                      int32_t id) {
   if (args.map == nullptr) return id;
   const int32_t mapped = map[id];
-  return mapped >= 0 && mapped < args.experts ? mapped : -1;
+  return mapped >= 0 && mapped < args.local_experts ? mapped : -1;
 }
 
 // The bucket of a route, or -1 if it is dropped. ids[i] is NarrowId() of route i, counted from the
@@ -112,6 +116,15 @@ MOEROUTE_SHARED void WriteCount(const GroupArgs& args, int32_t bucket, int32_t c
   }
 }
 
+MOEROUTE_SHARED void WriteEnd(const GroupArgs& args, int32_t bucket, int32_t end) {
+  if (args.ends != nullptr && bucket < args.local_experts) args.ends[bucket] = end;
+}
+
+// What `sorted` holds where no route lands.
+MOEROUTE_SHARED int32_t SortedPadding(const GroupArgs& args) {
+  return args.positions != nullptr ? -1 : args.routes;
+}
+
 // Writes what follows from the buckets' starts; starts[buckets] is the end of the last. The work
 // is shared out: a caller takes every `step`-th item from `first`.
 MOEROUTE_SHARED void WriteTotals(const GroupArgs& args, const int32_t* starts, int32_t first,
@@ -126,7 +139,7 @@ MOEROUTE_SHARED void WriteTotals(const GroupArgs& args, const int32_t* starts, i
 }
 
 MOEROUTE_SHARED bool PlacesRoutes(const GroupArgs& args) {
-  return args.total != nullptr || args.sorted_tokens != nullptr || args.membership != nullptr;
+  return args.sorted != nullptr || args.sorted_tokens != nullptr || args.membership != nullptr;
 }
 
 // Records that a route of `bucket` is at `position` of the sorted, padded order. It writes only
@@ -135,8 +148,11 @@ template <class Mine>
 MOEROUTE_SHARED void PlaceRoute(const GroupArgs& args, const int32_t* map, int32_t route,
                                 int32_t bucket, int32_t position, int32_t live_routes,
                                 const Mine& mine) {
-  if (MOEROUTE_MOSTLY(args.total != nullptr)) {
-    if (mine(args.sorted_routes, position)) args.sorted_routes[position] = route;
+  if (MOEROUTE_RARELY(args.positions != nullptr)) {
+    if (mine(args.sorted, position)) args.sorted[position] = bucket;
+    if (mine(args.positions, route)) args.positions[route] = position;
+  } else if (MOEROUTE_MOSTLY(args.sorted != nullptr)) {
+    if (mine(args.sorted, position)) args.sorted[position] = route;
     const int32_t block = args.block_size.Floor(position);
     if (block * args.block_size.value() == position && mine(args.block_experts, block)) {
       args.block_experts[block] = args.map_after ? MappedExpert(args, map, bucket) : bucket;

@@ -33,6 +33,7 @@ void GroupRoutes(const GroupArgs& shared_args) {
   for (int32_t bucket = 0; bucket < args.buckets; ++bucket) {
     const int32_t count = std::exchange(cursors[bucket], end);
     WriteCount(args, bucket, count);
+    WriteEnd(args, bucket, end + count);
     end += args.block_size.Ceil(count) * args.block_size.value();
   }
   cursors[args.buckets] = end;
@@ -40,8 +41,9 @@ void GroupRoutes(const GroupArgs& shared_args) {
 
   // At decode sizes nearly all of alignment's work is this padding.
   const hwy::HWY_NAMESPACE::ScalableTag<int32_t> ints;
-  hwy::HWY_NAMESPACE::Fill(ints, args.routes, args.sorted_capacity, args.sorted_routes);
+  hwy::HWY_NAMESPACE::Fill(ints, SortedPadding(args), args.sorted_capacity, args.sorted);
   hwy::HWY_NAMESPACE::Fill(ints, -1, args.block_capacity, args.block_experts);
+  if (args.positions != nullptr) std::fill_n(args.positions, args.routes, -1);
   if (args.membership != nullptr) {
     std::fill_n(args.membership, ptrdiff_t{args.rows} * args.buckets, 0);
   }

@@ -45,9 +45,11 @@ __device__ __forceinline__ void FillOwnShare(T* array, int32_t count, int32_t wo
 
 // Gives this block's share of the outputs the values that stand where no route lands.
 __device__ __forceinline__ void FillOutputs(const GroupArgs& args) {
-  if (MOEROUTE_MOSTLY(args.total != nullptr)) {
-    FillOwnShare(args.sorted_routes, args.sorted_capacity, args.routes);
-    FillOwnShare(args.block_experts, args.block_capacity, -1);
+  if (MOEROUTE_MOSTLY(args.sorted != nullptr)) {
+    FillOwnShare(args.sorted, args.sorted_capacity, SortedPadding(args));
+    const bool permutes = args.positions != nullptr;
+    FillOwnShare(permutes ? args.positions : args.block_experts,
+                 permutes ? args.routes : args.block_capacity, -1);
   } else if (args.membership != nullptr) {
     FillOwnShare(args.membership, args.rows * args.buckets, 0);
   }

@@ -37,7 +37,8 @@ GroupArgs& AddGroup(Pipeline& pipeline, const Tensor& ids, const Tensor& live_ro
                                             .columns = Divisor(ids.columns()),
                                             .routes = Narrow(ids.size()),
                                             .experts = Narrow(experts),
-                                            .buckets = Narrow(experts)};
+                                            .buckets = Narrow(experts),
+                                            .local_experts = Narrow(experts)};
 }
 
 }  // namespace moeroute::kernels

@@ -36,7 +36,8 @@ inline constexpr std::array kGroupThresholds = {32 * kMinGroupWarps,
                                                 kFewTiles* kMaxTileRoutes,
                                                 kTilesWithoutScan* kMaxTileRoutes};
 
-// Calls fix(field, value) for all that the kernels for a plain alignment take for granted.
+// Calls fix(field, value) for all that the kernels for a plain alignment or permutation take for
+// granted.
 template <class Args, class Fix>
 MOEROUTE_SHARED void ForAssumptions(Args& args, Fix fix) {
   fix(args.bucketing, Bucketing::kExpert);
@@ -50,7 +51,7 @@ MOEROUTE_SHARED void ForAssumptions(Args& args, Fix fix) {
 }
 
 inline bool IsPlainAlignment(const GroupArgs& args) {
-  bool plain = args.total != nullptr;
+  bool plain = args.sorted != nullptr;
   ForAssumptions(args, [&](auto field, auto value) { plain &= field == value; });
   return plain;
 }

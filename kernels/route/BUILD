@@ -34,6 +34,7 @@ cc_library(
         "//kernels/dispatch",
         "//kernels/gate",
         "//kernels/placement",
+        "//kernels/rows",
         "//kernels/topk",
     ],
 )

@@ -51,6 +51,12 @@ void ListFields(Route& op, FieldList& fields) {
   fields.Parameter("block_size", op.block_size);
   fields.Parameter("map_after", op.map_after);
   fields.Parameter("layer", op.layer);
+  fields.Parameter("permute", op.permute);
+  fields.Parameter("num_local_experts", op.num_local_experts);
+  fields.Parameter("group_size", op.group_size);
+  fields.Parameter("power_of_two", op.power_of_two);
+  fields.Parameter("transposed_scales", op.transposed_scales);
+  fields.Parameter("skip_padding", op.skip_padding);
 
   fields.Output("out.weights", op.out.weights);
   fields.Output("out.ids", op.out.ids);
@@ -67,6 +73,11 @@ void ListFields(Route& op, FieldList& fields) {
   fields.Output("out.segment_start", op.out.segment_start);
   fields.Output("out.expand_idx", op.out.expand_idx);
   fields.Output("out.dispatch_weights", op.out.dispatch_weights);
+  fields.Output("out.rows", op.out.rows);
+  fields.Output("out.scales", op.out.scales);
+  fields.Output("out.row_of_route", op.out.row_of_route);
+  fields.Output("out.expert_of_row", op.out.expert_of_row);
+  fields.Output("out.expert_ends", op.out.expert_ends);
 }
 
 }  // namespace moeroute::kernels

@@ -6,6 +6,7 @@
 #include "kernels/gate/gate.h"
 #include "kernels/group/stage.h"
 #include "kernels/placement/stages.h"
+#include "kernels/rows/rows.h"
 #include "kernels/size_limits.h"
 #include "kernels/topk/selection.h"
 
@@ -97,6 +98,31 @@ AlignBlockSize AlignOf(const Route& op, int64_t experts) {
           .out = {op.out.sorted_token_ids, op.out.experts_ids, op.out.num_tokens_post_pad}};
 }
 
+bool Quantizes(const Route& op) { return op.group_size != Permute::kUnquantized; }
+
+Quantize QuantizeOf(const Route& op) {
+  return {op.hidden_states,
+          op.group_size,
+          op.power_of_two,
+          op.transposed_scales,
+          {op.out.rows, op.out.scales}};
+}
+
+Permute PermuteOf(const Route& op, int64_t experts) {
+  return {.hidden_states = Quantizes(op) ? op.hidden_states : Tensor(),
+          .topk_ids = IdsShape(op),
+          .expert_map = op.expert_map,
+          .num_experts = experts,
+          .num_local_experts = op.num_local_experts,
+          .block_size = op.block_size,
+          .group_size = op.group_size,
+          .power_of_two = op.power_of_two,
+          .transposed_scales = op.transposed_scales,
+          .skip_padding = op.skip_padding,
+          .out = {op.out.rows, op.out.scales, op.out.row_of_route, op.out.expert_of_row,
+                  op.out.expert_ends}};
+}
+
 bool CheckLogitsOrGate(const Route& op, Checker& check) {
   const int64_t width = LogitsShape(op).columns();
   const std::string_view shared = op.config.num_shared_logits > 0 ? " + num_shared_logits" : "";
@@ -162,6 +188,24 @@ bool CheckMapping(const Route& op, Checker& check) {
                     op.config.num_experts, map.rows());
 }
 
+void ValidateLayout(const Route& op, int64_t experts, Checker& check) {
+  const auto needs = [&](std::string_view name, bool set, std::string_view other, bool has_other) {
+    check.That(!set || has_other, "%s must not be set without %s, got it set", name, other);
+  };
+  needs("group_size", Quantizes(op), "gate_weight and hidden_states", op.gate_weight.given());
+  needs("power_of_two", op.power_of_two, "group_size", Quantizes(op));
+  needs("transposed_scales", op.transposed_scales, "group_size", Quantizes(op));
+  needs("num_local_experts", op.num_local_experts != 0, "permute", op.permute);
+  needs("skip_padding", op.skip_padding, "permute", op.permute);
+  if (op.permute) {
+    check.That(!op.map_after, "map_after must be false with permute, got true");
+    return Validate(PermuteOf(op, experts), check);
+  }
+  if (Quantizes(op)) Validate(QuantizeOf(op), check);
+  if (op.block_size != 0) return Validate(AlignOf(op, experts), check);
+  check.Absent("expert_map", op.expert_map, "without block_size");
+}
+
 }  // namespace
 
 int64_t CountedIds(const Route& op) {
@@ -185,11 +229,7 @@ void Validate(const Route& op, Checker& check) {
   if (op.dispatch_plan && check.Range("ep_size", op.ep_size, 1, kMaxExperts)) {
     ValidatePlan(PlanOf(op, experts), "out.dispatch_weights", check);
   }
-  if (op.block_size != 0) {
-    Validate(AlignOf(op, experts), check);
-  } else {
-    check.Absent("expert_map", op.expert_map, "without block_size");
-  }
+  ValidateLayout(op, experts, check);
 }
 
 void Lower(const Route& op, Pipeline& pipeline) {
@@ -219,7 +259,9 @@ void Lower(const Route& op, Pipeline& pipeline) {
   }
   if (op.dispatch_layout) Lower(LayoutOf(op, experts), pipeline);
   if (op.dispatch_plan) Lower(PlanOf(op, experts), pipeline);
+  if (op.permute) return Lower(PermuteOf(op, experts), pipeline);
   if (op.block_size != 0) Lower(AlignOf(op, experts), pipeline);
+  if (Quantizes(op)) Lower(QuantizeOf(op), pipeline);
 }
 
 }  // namespace moeroute::kernels

@@ -67,6 +67,15 @@ struct Route {
   // best.
   Tensor replay_ids;
 
+  // Permute's tables, with block_size and expert_map, in place of AlignBlockSize.
+  bool permute = false;
+  int64_t num_local_experts = 0;
+  // Quantize of `hidden_states`, unless group_size is -1. With `permute` it is into those rows.
+  int64_t group_size = -1;
+  bool power_of_two = false;
+  bool transposed_scales = false;
+  bool skip_padding = false;
+
   // Those of a stage that did not run are not given.
   struct Outputs {
     Tensor weights;
@@ -85,6 +94,11 @@ struct Route {
     Tensor expand_idx;
     Tensor dispatch_weights;  // DispatchPlan's `weights`.
     Tensor hidden_states;     // Only from a lane that carries them.
+    Tensor rows;
+    Tensor scales;
+    Tensor row_of_route;
+    Tensor expert_of_row;
+    Tensor expert_ends;
   } out;
 };
 

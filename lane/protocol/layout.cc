@@ -53,6 +53,9 @@ absl::Status Layout::Add(const std::shared_ptr<kernels::Plan>& plan) {
   plans_.push_back(plan);
   if (const Tensor& states = route->hidden_states; states.given())
     RETURN_IF_ERROR(TokenShape(states.columns(), states.dtype, max_tokens_).status());
+  if (route->permute) return Invalid("permute must be false in a lane's plans, got true");
+  if (route->group_size != Permute::kUnquantized)
+    return Invalid("group_size must not be set in a lane's plans, got %d", route->group_size);
   if (sources_ > 0 && route->dispatch_plan)
     return Invalid("dispatch_plan must be false in a merged lane's plans, got true");
   return absl::OkStatus();

@@ -47,6 +47,27 @@ Tensor Generator::Eighths(int64_t rows, int64_t columns, DType dtype) {
   return MatrixOf(columns, values, dtype);
 }
 
+int64_t Generator::HiddenSize(int64_t rows) {
+  const int64_t most = std::clamp<int64_t>(100000 / (rows + 1), 16, 2600);
+  const int64_t unit = std::min<int64_t>(OneOf({1, 16, 128}), most / 16 * 16);
+  return unit * Between(1, most / unit);
+}
+
+Tensor Generator::States(int64_t rows, int64_t hidden, DType dtype) {
+  const int64_t gap = OneOf({0, 0, 0, 1, 8});
+  Tensor states = NormalMatrix(random_, rows, hidden + gap, dtype);
+  states.shape[1] = hidden;
+  states.row_stride = hidden + gap;
+  for (int64_t row = 0; row < rows; ++row) {
+    const auto scale = OneOf<double>({1, 1, 1, 0, 1e-3, 1e-12, 1e-40, 3e4, 1e37});
+    for (int64_t i = 0; i < hidden; ++i) Set(states, row, i, At(states, row, i) * scale);
+    if (Sometimes(4))
+      Set(states, row, Between(0, hidden - 1),
+          OneOf<double>({NAN, INFINITY, -INFINITY, -0.0, 6e4}));
+  }
+  return states;
+}
+
 Tensor Generator::Bias(int64_t experts, DType dtype) {
   if (Sometimes(3)) return {};
   if (Sometimes(6)) return VectorOf(Values(experts, OneOf({0, -2})), dtype);
@@ -332,6 +353,57 @@ void Generator::Fill(Rebalance& op) {
   op.current = MatrixOf(slots, current, IdType());
   const bool is_whole = in_turn && slots == op.num_physical_experts;
   if (is_whole && Sometimes()) op.max_moves = Between(0, slots);
+}
+
+void Generator::Fill(Quantize& op) {
+  const int64_t hidden = HiddenSize(rows_);
+  op = {States(rows_, hidden, FloatType()),
+        OneOf<int64_t>({0, DivisorOf(hidden, hidden), std::gcd(hidden, OneOf({32, 128, 512}))}),
+        Sometimes(), Sometimes()};
+}
+
+void Generator::Fill(Permute& op) {
+  topk_ = std::min<int64_t>(topk_, 12);
+  op = {.topk_ids = Ids(rows_, topk_, experts_),
+        .expert_map = ExpertMap(experts_),
+        .live_rows = LiveRows(rows_),
+        .num_experts = experts_,
+        .block_size = OneOf({1, 2, 3, 16})};
+  if (op.expert_map.given() && Sometimes()) op.num_local_experts = Between(1, experts_);
+  if (Sometimes(8)) return;
+  const int64_t tokens =
+      std::exchange(rows_, rows_ * topk_ + std::min(rows_ * topk_, experts_) * op.block_size / 4);
+  Quantize rows;
+  Fill(rows);
+  op.hidden_states = rows.hidden_states;
+  op.hidden_states.shape[0] = tokens;
+  const int64_t hidden = op.hidden_states.columns();
+  if (Sometimes(4)) return;
+  op.transposed_scales = rows.transposed_scales;
+  if (Sometimes(3)) {
+    Values codes(tokens * hidden);
+    for (double& code : codes) code = static_cast<double>(Between(0, 255));
+    op.hidden_states = MatrixOf(hidden, codes, DType::kFloat8);
+    op.scales = NormalMatrix(random_, tokens, DivisorOf(hidden, 200), DType::kFloat32);
+  } else {
+    op.group_size = rows.group_size;
+    op.power_of_two = rows.power_of_two;
+  }
+}
+
+void Generator::Fill(Combine& op) {
+  topk_ = std::min<int64_t>(topk_, 40);
+  const bool in_order = Sometimes();
+  const int64_t rows = in_order ? rows_ * topk_ : Between(1, rows_ * topk_ + 2);
+  const int64_t hidden = HiddenSize(rows_ * topk_);
+  op = {.rows = States(rows, hidden, FloatType()), .topk = topk_, .scale = OneOf({1.0, 2.5, -0.3})};
+  if (!Sometimes(3)) op.weights = NormalMatrix(random_, rows_, topk_, DType::kFloat32);
+  if (!in_order) op.row_of_route = Ids(rows_, topk_, rows);
+  if (Sometimes()) op.shared = States(rows_, hidden, op.rows.dtype);
+  if (Sometimes()) return;
+  op.topk = 0;
+  op.topk_ids = Ids(rows_, topk_, experts_);
+  op.expert_map = ExpertMap(experts_);
 }
 
 void Generator::AddStages(Route& op) {

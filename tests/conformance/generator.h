@@ -40,6 +40,9 @@ class Generator {
   Tensor Logits(int64_t rows, int64_t experts, bool coarse);
   // Their products add up exactly, in any order.
   Tensor Eighths(int64_t rows, int64_t columns, DType dtype);
+  // Of a size that may suit the quickest kernels.
+  int64_t HiddenSize(int64_t rows);
+  Tensor States(int64_t rows, int64_t hidden, DType dtype);
   Tensor Bias(int64_t experts, DType dtype);
   Tensor Padding(int64_t rows);
   Tensor LiveRows(int64_t rows);
@@ -60,6 +63,9 @@ class Generator {
   void Fill(Route& op);
   void Fill(Gate& op);
   void Fill(Rebalance& op);
+  void Fill(Quantize& op);
+  void Fill(Permute& op);
+  void Fill(Combine& op);
 
   Random random_;
   int64_t rows_ = 0;  // Of the call being made.

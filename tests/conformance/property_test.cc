@@ -179,6 +179,12 @@ TEST_P(Conformance, AlignmentAroundEachGroupingKernel) {
   });
 }
 
+TEST_P(Conformance, PermutationAroundEachGroupingKernel) {
+  AroundEachGroupingKernel(remote(), [this](const Tensor& ids, int64_t experts) {
+    Run(Permute{.topk_ids = ids, .num_experts = experts, .block_size = 16});
+  });
+}
+
 TEST_P(Conformance, DispatchLayoutAroundEachGroupingKernel) {
   AroundEachGroupingKernel(remote(), [this](const Tensor& ids, int64_t experts) {
     Run(DispatchLayout{ids, {}, experts, 16});

@@ -80,8 +80,9 @@ void ExpectSame(const Results& actual, const Results& expected) {
     const Values& got = actual.at(name);
     ASSERT_EQ(got.size(), wanted.size()) << name;
     const bool exact = !name.ends_with("weights") && name != "logits" && name != "balance";
-    const auto [mine, theirs] = std::ranges::mismatch(
-        got, wanted, [exact](double a, double b) { return exact ? a == b : Close(a, b); });
+    const auto [mine, theirs] = std::ranges::mismatch(got, wanted, [exact](double a, double b) {
+      return exact && !std::isnan(b) ? a == b : Close(a, b);
+    });
     EXPECT_TRUE(mine == got.end())
         << name << "[" << mine - got.begin() << "] is " << *mine << ", not " << *theirs;
   }

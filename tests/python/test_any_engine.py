@@ -12,7 +12,7 @@ from moeroute._engine import placements, settings
 from moeroute._engine.layer import Layer
 from moeroute._engine.modes import layer_for
 from moeroute._engine.spec import Engine, Gate, LayerSpec
-from moeroute._engine.step import Blocks, Routed, Step
+from moeroute._engine.step import Blocks, Request, Routed, Step
 
 CONFIG = moeroute.RouterConfig(num_experts=16, topk=2, scoring_func="sigmoid")
 ENGINE = Engine("Toy", logging.getLogger("toy"), lambda: 0)
@@ -46,12 +46,12 @@ class Block(LayerSpec):
 
     def forward(self, hidden, step=None, change_ids=lambda ids: None):
         step, own = step or Step(), self.own_routes(hidden)
-        logits = self.layer.gate(hidden)
+        logits = self.layer.gate(step, hidden)
         if logits is None:
             logits = moeroute.local().gate(hidden, self.weight)
         _, ids = self.layer.topk(step, logits, {}, lambda: (own.weights, own.ids))
         change_ids(ids)
-        alignment = self.layer.align(step, ids, BLOCKS)
+        alignment = self.layer.align(step, ids, BLOCKS, lambda: Step().align(ids, BLOCKS))
         self.layer.finish(step)
         return ids, alignment
 
@@ -82,7 +82,10 @@ def test_local_mode_makes_one_call_once_it_knows_the_block_size(device, hidden, 
         assert torch.equal(ids, block.own_routes(hidden).ids)
         assert torch.equal(sorted_ids, block.own_routes(hidden).sorted_token_ids)
     assert calls == ["_inference_route", "align_block_size", "_inference_route"]
-    assert block.layer.report() == {"taken": ["gate", "topk", "alignment"], "left": {}}
+    assert block.layer.report() == {
+        "taken": ["gate", "topk", "alignment"],
+        "left": {"combine": "no step has reached it"},
+    }
 
 
 def test_ids_that_change_after_the_topk_are_aligned_again(device, hidden):
@@ -95,10 +98,10 @@ def test_ids_that_change_after_the_topk_are_aligned_again(device, hidden):
 def test_routes_that_came_with_the_tokens_are_used(device, hidden):
     block = Block(device, "local")
     given = block.own_routes(-hidden)
-    alignment = (given.sorted_token_ids, given.experts_ids, given.num_tokens_post_pad)
-    ids, used = block.forward(hidden, Step(Routed(given.weights, given.ids, BLOCKS, alignment)))
+
+    ids, used = block.forward(hidden, Step(Routed(vars(given), Request(BLOCKS))))
     assert ids is given.ids
-    assert used is alignment
+    assert used.sorted_token_ids is given.sorted_token_ids
 
 
 def test_what_is_left_is_reported_and_logged_once(device, hidden, caplog):
@@ -122,8 +125,10 @@ def test_a_router_beyond_a_limit_is_left():
 
 def test_shadow_mode_counts_tokens(device, hidden):
     block = Block(device, "shadow")
-    assert block.forward(hidden)[1] is None
-    assert block.layer.report() == {"equal": 5, "tied": 0, "different": 0}
+    block.forward(hidden)
+    report = block.layer.report()
+    assert [report[each] for each in ("equal", "tied", "rounded", "different")] == [5, 0, 0, 0]
+    assert report["calls"] == {"alignment": {"equal": 1, "different": 0}}
 
 
 def test_lane_mode_shares_a_lane_and_follows_a_reload(device, hidden, server):

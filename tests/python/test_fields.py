@@ -49,6 +49,8 @@ def test_router_config_has_the_same_fields_and_defaults():
         ("DispatchLayout", results.DispatchLayout),
         ("DispatchPlan", results.DispatchPlan),
         ("Rebalance", results.Placement),
+        ("Quantize", results.Quantized),
+        ("Permute", results.Permuted),
     ],
 )
 def test_a_result_has_its_operators_outputs_in_order(operation, result):

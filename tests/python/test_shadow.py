@@ -5,7 +5,7 @@ import torch
 
 import moeroute
 from moeroute._api.results import Topk
-from moeroute._engine.shadow_mode import classify
+from moeroute._engine.shadow_mode import KINDS, classify
 
 EQUAL, TIED, DIFFERENT = torch.eye(3, dtype=torch.int64).tolist()
 FLAT = moeroute.RouterConfig(num_experts=4, topk=2)
@@ -22,7 +22,8 @@ def kind_of(config, logits, ids, device, bias=None, dtype=torch.float32, scale=1
     by_expert = dict(zip(ours.ids[0].tolist(), ours.weights[0].tolist(), strict=True))
     weights = torch.tensor([[by_expert.get(each, 0) * scale for each in ids]], device=device)
     theirs = torch.tensor([ids], device=device)
-    return classify(config, logits, bias, Topk(ours.weights, ours.ids), weights, theirs).tolist()
+    counts, ours = torch.zeros(4, dtype=torch.int64, device=device), Topk(ours.weights, ours.ids)
+    return classify(config, logits, bias, ours, Topk(weights, theirs), counts).tolist()[:3]
 
 
 @pytest.mark.parametrize(
@@ -64,9 +65,25 @@ def test_counts_add_up_and_padding_is_equal(device):
     config = moeroute.RouterConfig(num_experts=64, topk=40)
     logits = torch.randn(301, 64, device=device)
     routes = moeroute.local().route(config, logits, is_padding=logits[:, 0] > 0)
-    ours, counts = Topk(routes.weights, routes.ids), torch.tensor([1, 2, 3], device=device)
+    ours, counts = Topk(routes.weights, routes.ids), torch.tensor([1, 2, 3, 4], device=device)
     weights = torch.where(ours.ids < 0, torch.nan, ours.weights)
-    classify(config, logits, None, ours, weights.flip(1), ours.ids.flip(1), counts)
-    assert counts.tolist() == [302, 2, 3]
+    classify(config, logits, None, ours, Topk(weights.flip(1), ours.ids.flip(1)), counts)
+    assert counts.tolist() == [302, 2, 3, 4]
     with pytest.raises(ValueError, match="weights and ids must have our shape"):
-        classify(config, logits, None, ours, weights[:1], ours.ids[:1])
+        classify(config, logits, None, ours, Topk(weights[:1], ours.ids[:1]), counts)
+
+
+@pytest.mark.parametrize(
+    ("own", "kind"),
+    [([1, 1.002, 0], "rounded"), ([1.002, 1, 0], "equal"), ([1, 1, 0.1], "different")],
+)
+def test_a_gates_rounding_explains_only_small_differences(device, own, kind):
+    config, counts = (
+        moeroute.RouterConfig(num_experts=3, topk=1),
+        torch.zeros(4, device=device).long(),
+    )
+    logits, own = (torch.tensor([each], device=device) for each in ([1.0, 1, 0], own))
+    theirs, from_own = (moeroute.local().route(config, each) for each in (logits, own))
+    theirs = Topk(theirs.weights, theirs.ids)
+    classify(config, logits, None, theirs, theirs, counts, own, from_own.ids)
+    assert counts.tolist() == [each == kind for each in KINDS]

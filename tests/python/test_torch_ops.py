@@ -35,6 +35,9 @@ def arguments_of(name, device, rows=5):
             "dispatch_layout": ((ids,), {"num_experts": 16, "ep_size": 16 if rows % 2 else 4}),
             "dispatch_plan": ((ids, weights), {"ffn_size": 4, "expert_per_rank": 4}),
             "align_block_size": ((ids,), {"num_experts": 16, "block_size": 4}),
+            "quantize": ((logits,), {"group_size": 8}),
+            "permute": ((logits, ids), {"num_experts": 16, "block_size": 4}),
+            "combine": ((logits, weights, ids), {"scale": 2.5}),
             "balanced": ((logits,), {"num_experts": 16, "topk": 3, "ep_size": 2}),
             "route": (
                 (logits, bias),

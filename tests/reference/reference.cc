@@ -10,6 +10,7 @@
 #include "kernels/engine/backend.h"
 #include "tests/reference/choose.h"
 #include "tests/reference/placement.h"
+#include "tests/reference/rows.h"
 #include "tests/reference/stages.h"
 
 namespace moeroute::test {
@@ -198,6 +199,14 @@ void Compute(const Gate& op, Expected& expected) {
   }
 }
 
+void Compute(const Quantize& op, Expected& expected) { AddQuantized(op, expected.results); }
+
+void Compute(const Permute& op, Expected& expected) {
+  AddPermuted(Given(op.topk_ids, {}, {}, op.live_rows, expected), op, expected.results);
+}
+
+void Compute(const Combine& op, Expected& expected) { AddCombined(op, expected.results); }
+
 void Compute(const Route& op, Expected& expected) {
   Results& results = expected.results;
   const bool grouped = op.config.num_expert_group > 1 && op.config.rule != Rule::kEachGroup;
@@ -225,6 +234,14 @@ void Compute(const Route& op, Expected& expected) {
   if (op.dispatch_plan) {
     AddPlan(routes, op.ep_size, (experts + op.ep_size - 1) / op.ep_size, "dispatch_weights",
             results);
+  }
+  if (op.permute) {
+    return AddPermuted(routes,
+                       {.expert_map = op.expert_map,
+                        .num_experts = experts,
+                        .num_local_experts = op.num_local_experts,
+                        .block_size = op.block_size},
+                       results);
   }
   if (op.block_size == 0) return;
   AddAlignment(routes,

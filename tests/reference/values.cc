@@ -1,11 +1,27 @@
 #include "tests/reference/values.h"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 
 namespace moeroute::test {
 
+namespace {
+
+double Float8Of(uint8_t code) {
+  const int exponent = code >> 3 & 15;
+  const double magnitude =
+      exponent == 0 ? std::ldexp(code & 7, -9) : std::ldexp(8 + (code & 7), exponent - 10);
+  return (code & 0x7F) == 0x7F ? NAN : code >= 0x80 ? -magnitude : magnitude;
+}
+
+}  // namespace
+
 float Rounded(DType dtype, float value) {
+  if (dtype == DType::kFloat8 && value != 0) {
+    const double step = std::ldexp(1.0, std::max(std::ilogb(value), -6) - 3);
+    return static_cast<float>(std::clamp(std::nearbyint(value / step) * step, -448.0, 448.0));
+  }
   if (dtype == DType::kFloat16) return static_cast<float>(static_cast<_Float16>(value));
   if (dtype != DType::kBfloat16 || !std::isfinite(value) || value == 0) return value;
   const double step = std::ldexp(1.0, std::max(std::ilogb(value), -126) - 7);
@@ -21,6 +37,7 @@ double At(const Tensor& tensor, int64_t row, int64_t column) {
     case DType::kInt32: return tensor.as<int32_t>()[i];
     case DType::kUint32: return tensor.as<int32_t>()[i] == -1 ? -1.0 : tensor.as<uint32_t>()[i];
     case DType::kInt64: return static_cast<double>(tensor.as<int64_t>()[i]);
+    case DType::kFloat8: return Float8Of(tensor.as<uint8_t>()[i]);
     default: return tensor.as<uint8_t>()[i];
   }
 }

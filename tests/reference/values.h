@@ -15,6 +15,7 @@ float Rounded(DType dtype, float value);
 
 // In uint32, all ones reads as -1.
 double At(const Tensor& tensor, int64_t row, int64_t column = 0);
+// For float8 it takes the bits.
 void Set(const Tensor& tensor, int64_t row, int64_t column, double value);
 Values ValuesOf(const Tensor& tensor);
 

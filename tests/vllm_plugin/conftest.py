@@ -77,10 +77,10 @@ class Model:
         with mock.patch.dict(os.environ, MOEROUTE_VLLM=""):
             return self.layer(**options)
 
-    def call(self, layer, hidden, logits, **options):
+    def call(self, layer, hidden, *logits, **options):
         context = set_forward_context(None, self.config, num_tokens=len(hidden))
         with context, torch.inference_mode():
-            return layer(hidden, logits, **options)
+            return layer(hidden, *logits, **options)
 
     def run(self, layer, logits, hidden=None, **options):
         """The layer's output, and the experts that it chose."""
@@ -154,13 +154,16 @@ def calls(monkeypatch):
             stages = [name]
             if name == "_inference_route":
                 stages = ["gate"] * (given[0] is None) + ["topk"]
-                stages += ["align"] * (named["block_size"] > 0)
+                stages += ["map"] * ("num_physical_experts" in named)
+                stages += ["align"] * ("block_size" in named) + ["quantize"] * (
+                    "group_size" in named
+                )
             made.append("+".join(stages))
             return real(*given, **named)
 
         monkeypatch.setattr(ops, name, call)
 
-    for name in ("gate", "_inference_route", "topk_hash", "align_block_size"):
+    for name in ("gate", "_inference_route", "topk_hash", "align_block_size", "quantize"):
         spy(name)
     return made
 

@@ -17,6 +17,12 @@ def moe_sum(given, output, ids=None, expert_map=None):
     output.copy_(given.sum(1))
 
 
+def topk_softmax(weights, ids, _, logits, renormalize, *__):
+    best, chosen = logits.float().softmax(1).topk(ids.shape[1])
+    weights.copy_(best / best.sum(1, keepdim=True) if renormalize else best)
+    ids.copy_(chosen)
+
+
 def moe_align_block_size(ids, experts, block, routes, owners, total, expert_map=None, scatter=None):
     ids = ids.flatten()
     if expert_map is not None:
@@ -37,6 +43,7 @@ def install(patch):
     for namespace, kernel in (
         (torch.ops._C, silu_and_mul),
         (torch.ops._moe_C, moe_sum),
+        (torch.ops._moe_C, topk_softmax),
         (torch.ops._moe_C, moe_align_block_size),
     ):
         patch.setattr(namespace, kernel.__name__, kernel, raising=False)

@@ -6,9 +6,10 @@ from vllm import _custom_ops
 from vllm.distributed.eplb.eplb_state import EplbLayerState
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe import fused_moe, override_config
+from vllm.model_executor.layers.fused_moe.router import base_router
 from vllm.model_executor.layers.linear import ReplicatedLinear
 
-from moeroute import vllm_plugin
+from moeroute import ops, vllm_plugin
 
 # With 16 experts and 2 a token, vLLM skips the alignment at up to 2 tokens.
 SHAPE = {"num_experts": 16, "top_k": 2, "params_dtype": torch.float16, "plain": False}
@@ -37,6 +38,12 @@ class Pair:
         return list(self.calls)
 
 
+def map_and_record(topk_ids, expert_load_view, logical_to_physical_map, *_, **__):
+    ids = logical_to_physical_map[topk_ids.long(), 0]
+    expert_load_view += ids[:7].flatten().bincount(minlength=16)
+    return ids.int()
+
+
 def blocks_of(size):
     sizes = {"BLOCK_SIZE_M": size, "BLOCK_SIZE_N": 128, "BLOCK_SIZE_K": 128, "GROUP_SIZE_M": 1}
     return override_config(sizes)
@@ -61,7 +68,7 @@ def test_a_batch_size_that_has_run_takes_one_call(pair, monkeypatch):
     ]
     assert len(aligned) == 5  # The stock layer's.
     assert vllm_plugin.report()[pair.ours.layer_name] == {
-        "taken": ["gate", "topk", "alignment"],
+        "taken": ["gate", "topk", "alignment", "combine"],
         "left": {},
     }
 
@@ -112,17 +119,32 @@ def test_it_is_not_used_for_ids_that_were_changed_in_place(pair):
     assert [pair.step(9), pair.step(9)] == [[*TOGETHER, "align_block_size"], APART]
 
 
-def test_physical_ids_are_aligned_after_the_placement(pair, monkeypatch):
+def test_the_placement_is_in_the_one_call_unless_logical_ids_are_captured(pair, monkeypatch):
     for layer in pair.layers:
         state = layer.router.eplb_state = EplbLayerState()
         state.expert_load_view = torch.zeros(16, dtype=torch.int32)
         state.logical_to_physical_map = torch.arange(16).flip(0)[:, None]
         state.logical_replica_count = torch.ones(16, dtype=torch.int64)
         state.should_record_tensor = torch.tensor(True)
-        state.num_unpadded_tokens_tensors = [torch.tensor(9)]
+        state.num_unpadded_tokens_tensors = [torch.tensor(7)]
         if not torch.cuda.is_available():  # vLLM maps only on a GPU.
-            monkeypatch.setattr(layer.router, "_apply_eplb_mapping", lambda ids: 15 - ids)
-    assert [pair.step(9), pair.step(9)] == [APART, APART]
+            monkeypatch.setattr(base_router, "eplb_map_to_physical_and_record", map_and_record)
+    mapped = ["gate+topk+map", "align_block_size"]
+    assert [pair.step(9), pair.step(9)] == [mapped, ["gate+topk+map+align"]]
+    ours, theirs = (each.router.eplb_state.expert_load_view for each in pair.layers)
+    assert ours.sum() == 2 * 7 * 2
+    assert torch.equal(ours, theirs)
+    pair.ours.router.set_capture_fn(lambda ids: None)
+    assert [pair.step(9), pair.step(9)][1] == APART
+
+
+def test_ids_come_in_the_dtype_that_the_exchange_wants(pair, monkeypatch):
+    seen = []
+    method = type(pair.ours.routed_experts.quant_method)
+    monkeypatch.setattr(method, "topk_indices_dtype", torch.int64)
+    pair.ours.router.set_capture_fn(lambda ids: seen.append(ids.dtype))
+    assert [pair.step(9), pair.step(9)] == [APART, TOGETHER]
+    assert seen == [torch.int64] * 2
 
 
 def test_other_ranks_tokens_are_aligned_after_the_exchange(pair, monkeypatch):
@@ -165,7 +187,7 @@ def test_a_router_that_is_left_still_gets_our_alignment(model, calls):
 
     pair = Pair(model("local"), calls, custom_routing_function=route)
     assert pair.step(9) == ["align_block_size"]
-    assert vllm_plugin.report()[pair.ours.layer_name]["taken"] == ["alignment"]
+    assert vllm_plugin.report()[pair.ours.layer_name]["taken"] == ["alignment", "combine"]
 
 
 def test_other_experts_are_reported_and_nothing_is_aligned_for_them(model, calls):
@@ -175,12 +197,35 @@ def test_other_experts_are_reported_and_nothing_is_aligned_for_them(model, calls
         local.run(layer, torch.randn(40, 64))
     assert calls == ["topk"] * 2
     assert vllm_plugin.report()[layer.layer_name]["left"]["alignment"] == (
-        "its experts (PlainMethod) have not asked for a Triton alignment"
+        "its experts (PlainMethod) have one of their own"
     )
 
 
-def test_shadow_mode_keeps_vllms_alignment(model, calls):
-    assert Pair(model("shadow"), calls).step(9) == ["topk"]
+def test_shadow_mode_compares_the_alignment_and_the_sum(model, calls, monkeypatch):
+    pair = Pair(model("shadow"), calls)
+    pair.step(9)
+    monkeypatch.setattr(ops, "_combine_into", lambda *given, **_: given[-1].fill_(1))
+    align = ops.align_block_size
+    monkeypatch.setattr(ops, "align_block_size", lambda ids, **named: align(15 - ids, **named))
+    pair.step(9)  # Which still gives vLLM's output.
+    report = vllm_plugin.report()[pair.ours.layer_name]
+    assert report["compared"] == ["gate", "topk", "alignment", "combine"]
+    assert report["calls"] == {
+        each: {"equal": 1, "different": 1} for each in ("alignment", "combine")
+    }
+
+
+@pytest.mark.parametrize(
+    ("left", "expected"),
+    [("gate", ["topk+align"]), ("layout, combine", ["gate+topk"]), ("topk", ["align_block_size"])],
+)
+def test_a_stage_can_be_left(model, calls, monkeypatch, left, expected):
+    monkeypatch.setenv("MOEROUTE_LEAVE", left)
+    pair = Pair(model("1"), calls)
+    assert [pair.step(9), pair.step(9)][1] == expected
+    reasons = vllm_plugin.report()[pair.ours.layer_name]["left"]
+    for stage in left.replace("layout", "alignment").split(", "):
+        assert reasons[stage] == "MOEROUTE_LEAVE names it"
 
 
 def test_a_step_that_fails_leaves_other_callers_to_vllm(pair, calls):

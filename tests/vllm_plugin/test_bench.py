@@ -42,20 +42,30 @@ def test_a_stretch_runs_from_the_last_norm_to_the_first_expert_gemm(bench):
     assert script.stretches(events, script.Ends()) == [
         (9, [(-1, 5, "gate"), (4, 4, "topk<Renormalize>")])
     ]
+    after = script.Ends(script.EXPERT_GEMM, script.NORM)
+    assert script.stretches(events[1:], after) == [(30, [])]
 
 
 def test_the_summary_gives_what_a_layer_saves(bench):
     stretch = bench("vllm_timeline").Stretch(9, [(1, 5, "gate")])
-    stock = {"mode": "stock", "where": "here", "step_us": [100, 200, 300], "routing": [None] * 3}
-    local = {"mode": "local", "step_us": [92, 200, 304], "routing": [stretch, None, None]}
+    unseen = [[None, None]] * 4
+    stock = {
+        "mode": "stock",
+        "where": "here",
+        "step_us": [100, 200, 300, 400],
+        "ends": unseen,
+        "layers": 4,
+    }
+    local = {"mode": "local", "step_us": [92, 200, 304, 400], "ends": [[stretch, None], *unseen]}
     stock["tokens"], local["tokens"] = [[1, 2, 3], [4, 5, 6]], [[1, 2, 3], [4, 0, 6]]
     local["report"] = {"layers": 4}
-    lines = bench("vllm_model").summary([stock, local], layers=4, kernels=True)
-    assert [" ".join(line.split()) for line in lines[5:]] == [
-        "local 1 92.0 2.0 9.0",
+    lines = bench("vllm_model").summary([stock, local], kernels=True)
+    assert [" ".join(line.split()) for line in lines[6:]] == [
+        "local 1 92.0 2.0 9.0 unseen",
         "at 1.0 for 5.0 gate",
-        "local 16 200.0 0.0 unseen",
-        "local 128 304.0 -1.0 unseen",
+        "local 16 200.0 0.0 unseen unseen",
+        "local 128 304.0 -1.0 unseen unseen",
+        "local 4096 400.0 0.0 unseen unseen",
         "local: agree 0.800; layers: 4",
     ]
 
@@ -91,7 +101,7 @@ def test_only_a_gate_that_depends_on_the_batch_changes_experts(bench):
 @pytest.mark.parametrize(("model", "attention"), [("qwen3", "ATTN"), ("deepseek", "MLA")])
 def test_the_scripts_run(model, attention):
     def output(script, *options):
-        command = [sys.executable, BENCH / script, "--model", model, *options]
+        command = [sys.executable, BENCH / script, "--model", model, "--backend=triton", *options]
         command.append(f'--engine={{"attention_backend": "TRITON_{attention}"}}')
         return subprocess.check_output(command, text=True)
 

@@ -59,7 +59,7 @@ def test_a_model_generates_and_its_workers_answer_by_name(tmp_path):
     }
     command = [sys.executable, "main.py"]
     subprocess.run(command, cwd=tmp_path, env=os.environ | settings, check=True, timeout=900)
-    served = {"taken": ["gate", "topk", "alignment"], "left": {}}
+    served = {"taken": ["gate", "topk", "alignment", "combine"], "left": {}}
     assert json.loads((tmp_path / "result.json").read_text()) == [
         2,
         [None],

@@ -234,7 +234,7 @@ def test_a_gate_with_lora_is_left(model, calls, hidden):
 
 
 @pytest.mark.usefixtures("lane_server")
-@pytest.mark.parametrize(("mode", "expected"), [("lane", []), ("shadow", ["topk"])])
+@pytest.mark.parametrize(("mode", "expected"), [("lane", []), ("shadow", ["gate", "topk", "topk"])])
 def test_other_modes_keep_vllms_gate(model, calls, hidden, mode, expected):
     served, gate = model(mode), make_gate(params_dtype=torch.float32)
     options = {**GROUPS, "gate": gate, "plain": True, "params_dtype": torch.float32}

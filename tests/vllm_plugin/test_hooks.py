@@ -8,7 +8,6 @@ import torch
 from vllm.config.lora import LoRAConfig
 from vllm.lora.layers import FusedMoE3DWithLoRA, FusedMoEWithLoRA
 from vllm.model_executor.custom_op import op_registry_oot
-from vllm.model_executor.layers.fused_moe import fused_moe
 from vllm.model_executor.layers.fused_moe.experts import triton_moe
 from vllm.model_executor.layers.fused_moe.router.base_router import BaseRouter
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
@@ -16,6 +15,8 @@ from vllm.ray.ray_env import get_env_vars_to_copy
 from vllm.v1.worker.worker_base import WorkerBase
 
 from moeroute import vllm_plugin
+from moeroute._engine import settings
+from moeroute.vllm_plugin import hooks
 
 GROUPS = {"use_grouped_topk": True, "num_expert_group": 8, "topk_group": 3}
 
@@ -80,7 +81,7 @@ def test_a_model_may_call_the_router_itself(model):
     assert entry(layer)["taken"] == []
     _, ids = layer.router.select_experts(torch.empty(3, 128), logits)
     assert torch.equal(ids.long(), logits.topk(4).indices)
-    unreached = dict.fromkeys(["gate", "alignment"], "no step has reached it")
+    unreached = dict.fromkeys(["gate", "alignment", "combine"], "no step has reached it")
     assert entry(layer) == {"taken": ["topk"], "left": unreached}
 
 
@@ -117,14 +118,49 @@ def test_rays_actors_get_our_settings_and_keep_the_users(model, monkeypatch):
     assert get_env_vars_to_copy() >= {"MOEROUTE_VLLM", *names}
 
 
+@pytest.mark.parametrize(
+    ("mode", "name"),
+    [
+        ("local", "MOEROUTE_VLM"),
+        ("local", "MOEROUTE_VLLM_SERVER"),
+        ("local", "MOEROUTE_AFD_METRICS"),
+        ("off", "MOEROUTE_LEAVE"),
+    ],
+)
+def test_a_variable_without_an_effect_is_named(model, warnings, monkeypatch, mode, name):
+    monkeypatch.setattr(settings, "_consulted", set(settings._NOT_A_PLUGINS))
+    monkeypatch.setenv(name, "gate")
+    model(mode)
+    (warning,) = warnings()
+    assert repr(name) in warning
+
+
+def test_one_line_says_what_was_taken_once_every_layer_has_run(model, warnings, caplog):
+    local = model("local")
+    layers = [
+        local.layer(plain=True),
+        local.layer(
+            plain=True, custom_routing_function=lambda gating_output, **_: gating_output.topk(4)
+        ),
+    ]
+    with caplog.at_level("INFO", "vllm.plugins.moeroute"):
+        for layer in layers * 2:
+            local.run(layer, torch.randn(3, 64))
+    assert [each for each in caplog.messages if "has taken" in each] == [
+        "moeroute, in local mode, has taken of 2 MoE layers: topk (in 1). "
+        "It has left to vLLM: gate, topk (in 1), alignment, combine."
+    ]
+
+
 @pytest.fixture
 def unhooked(monkeypatch):
     """vLLM as it was before the plugin loaded."""
     monkeypatch.delattr(WorkerBase, "moeroute_report")
     monkeypatch.setattr(MoERunner, "__init__", MoERunner.__init__.__wrapped__)
-    for module in (fused_moe, triton_moe):
-        for name in ("moe_align_block_size", "_prepare_expert_assignment"):
-            monkeypatch.setattr(module, name, getattr(module, name).__wrapped__)
+    for path, name in (*hooks._IN_A_STEP, (MoERunner.__module__, "get_layer_from_name")):
+        if hasattr(wrapper := getattr(sys.modules.get(path), name, None), "__wrapped__"):
+            monkeypatch.setattr(sys.modules[path], name, wrapper.__wrapped__)
+    monkeypatch.setattr(hooks, "_unwrapped", [])
 
 
 @pytest.mark.usefixtures("unhooked")

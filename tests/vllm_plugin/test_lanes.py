@@ -158,3 +158,18 @@ def test_steps_too_large_for_the_lane_are_counted(model, lane_address):
         (counted,) = json.loads(_native.activity(lane_address, ["", "", ""]))["layers"]
     at_least = torch.cat(chosen).flatten().bincount(minlength=64)
     assert (torch.tensor(counted["recent_load"]) >= at_least).all()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and this machine has none")
+@pytest.mark.usefixtures("lane_server")
+def test_a_graph_follows_a_reload_of_the_bias_unasked(model):
+    lanes, bias, logits = model("lane"), torch.zeros(64), torch.randn(3, 64)
+    layer = lanes.layer(scoring_func="sigmoid", e_score_correction_bias=bias, plain=True)
+    lanes.run(layer, logits)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        _, ids = lanes.run(layer, logits)
+    bias[8:12] = 9
+    graph.replay()
+    torch.cuda.synchronize()
+    assert ids.tolist() == [[8, 9, 10, 11]] * 3

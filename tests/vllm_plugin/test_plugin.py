@@ -8,9 +8,11 @@ import pytest
 import torch
 from vllm.model_executor.layers.fused_moe.router import routing_simulator_router as simulator
 from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import grouped_topk
+from vllm.model_executor.layers.linear import ReplicatedLinear
 
 import moeroute
 from moeroute import ops, vllm_plugin
+from moeroute._engine import shadow_mode
 
 GPU = torch.cuda.is_available()
 GROUPS = {"use_grouped_topk": True, "num_expert_group": 8, "topk_group": 3}
@@ -114,23 +116,23 @@ def test_shadow_mode_uses_vllms_answer_and_counts_ours(model):
     ties = int((moeroute.local().route(config, logits).ids.sort().values != theirs).any(-1).sum())
     assert torch.equal(ids, theirs)
     assert GPU or ties > 0
-    assert vllm_plugin.report()[layer.layer_name] == {
-        "equal": 30 - ties,
-        "tied": ties,
-        "different": 0,
-    }
+    report = vllm_plugin.report()[layer.layer_name]
+    assert [report[each] for each in shadow_mode.KINDS] == [30 - ties, ties, 0, 0]
 
 
-def test_shadow_mode_tells_a_wrong_answer_from_a_tie():
-    from moeroute._engine.shadow_mode import classify
-
-    config = moeroute.RouterConfig(num_experts=3, topk=1)
-    logits = torch.tensor([[1.0, 1.0, 0.0]]).expand(4, 3)
-    ours = moeroute.local().route(config, logits)
-    weights = ours.weights * torch.tensor([[1], [2], [1], [1]])
-    assert classify(
-        config, logits, None, ours, weights, torch.tensor([[0], [0], [1], [2]])
-    ).tolist() == [1, 1, 2]
+def test_shadow_mode_counts_the_tokens_whose_experts_local_modes_gate_changes(model):
+    gate = ReplicatedLinear(128, 64, bias=False, params_dtype=torch.bfloat16)
+    local = model("local")
+    ours, stock = local.layer(gate=gate, plain=True), local.stock_layer(gate=gate, plain=True)
+    shadow = model("shadow").layer(gate=gate, plain=True)
+    gate.weight.data.normal_(std=0.1)
+    hidden = torch.randn(2000, 128).bfloat16()
+    ids = [local.run(each, hidden, hidden)[1] for each in (ours, stock, shadow)]
+    assert torch.equal(ids[1], ids[2])
+    changed, report = (ids[0] != ids[1]).any(1).sum(), vllm_plugin.report()[shadow.layer_name]
+    assert report["rounded"] + report["tied"] == changed > 10
+    assert (report["equal"], report["different"]) == (2000 - changed, 0)
+    assert report["rounded"] > 0
 
 
 def test_a_layer_that_it_cannot_serve_is_reported(model):
@@ -177,7 +179,8 @@ def test_afd_plugins_own_strategy_is_left_alone(model, monkeypatch):
 
 def test_a_bad_setting_is_named(model):
     with pytest.raises(
-        ValueError, match=r"MOEROUTE_VLLM must be one of \(local, lane, shadow\), got 'on'"
+        ValueError,
+        match=r"MOEROUTE_VLLM must be one of \(local, lane, shadow, 1, 0, off\), got 'on'",
     ):
         model("on")
 

@@ -1,82 +1,89 @@
-"""An FFN worker's layer scales its routed output and adds its shared one in a single launch."""
+"""A layer's step sums its routed experts, scales that and adds the shared ones, in one kernel."""
 
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
+from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
-from moeroute.vllm_plugin import hooks
+from moeroute import ops
 
 SCALE = 2.5
+SHAPE = {"num_experts": 16, "top_k": 2, "params_dtype": torch.float32}
+SCALED = {"routed_scaling_factor": SCALE, "apply_routed_scale_to_output": True}
 
 
 class ModelsRunner(MoERunner):
     pass
 
 
-class Arithmetic(TorchFunctionMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
+@pytest.fixture
+def sums(monkeypatch):
+    """For each call of `combine`, how many rows a token has, and whether it adds shared experts."""
+    made, real = [], ops._combine_into
 
-    def __torch_function__(self, function, types, arguments=(), options=None):
-        if function.__name__ in ("add", "mul_"):
-            self.calls.append(function.__name__)
-        return function(*arguments, **options or {})
+    def combine(rows, weights, table, shared, *others, topk, scale):
+        made.append((topk, shared is not None))
+        real(rows, weights, table, shared, *others, topk=topk, scale=scale)
 
-
-def output(local, shared, routed, *, fused, **options):
-    """What a layer makes of its experts' outputs, and by which operations."""
-    layer = local.layer(
-        plain=True, routed_scaling_factor=SCALE, apply_routed_scale_to_output=True, **options
-    )
-    outputs = routed.clone() if shared is None else (shared.clone(), routed.clone())
-    layer._forward_entry = lambda *_: outputs
-    if fused:
-        hooks.fuse_sums([layer])
-    with Arithmetic() as arithmetic:
-        return local.call(layer, routed, torch.zeros(len(routed), 64)), arithmetic.calls
+    monkeypatch.setattr(ops, "_combine_into", combine)
+    return made
 
 
-def outputs(dtype):
-    """Of the shared and the routed experts. No sum of them needs rounding."""
-    return (torch.randint(-16, 16, (5, 128)).to(dtype) for _ in range(2))
+def pair(local, **options):
+    options = {**SHAPE, **SCALED, "shared_experts": torch.nn.Tanh(), "plain": False, **options}
+    return local.layer(**options), local.stock_layer(**options)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_one_operation_gives_what_vllms_two_do(model, dtype):
-    local, (shared, routed) = model("local"), outputs(dtype)
-    for fused, expected in ((False, ["mul_", "add"]), (True, ["add"])):
-        result, calls = output(local, shared, routed, fused=fused)
-        assert torch.equal(result, shared + SCALE * routed)
-        assert calls == expected
+def outputs(local, layers, dtype=torch.float32):
+    hidden, logits = torch.randn(5, 128).to(dtype), torch.randn(5, 16)
+    return [local.call(each, hidden, logits) for each in layers]
 
 
 @pytest.mark.parametrize(
-    ("dtype", "has_shared", "options"),
+    ("options", "expected"),
     [
-        pytest.param(torch.float16, True, {}, id="float16"),
-        pytest.param(torch.bfloat16, False, {}, id="no_shared_experts"),
-        pytest.param(
-            torch.bfloat16, True, {"routed_output_transform": torch.nn.Tanh()}, id="a_transform"
-        ),
-        pytest.param(torch.bfloat16, True, {"runner_cls": ModelsRunner}, id="a_models_runner"),
+        pytest.param({}, [(2, True)], id="triton"),
+        pytest.param({"plain": True}, [(1, True)], id="experts_with_their_own_sum"),
+        pytest.param({"shared_experts": None}, [(2, False)], id="no_shared_experts"),
+        pytest.param({"params_dtype": torch.float16}, [(2, False)], id="float16"),
+        pytest.param({"routed_output_transform": torch.nn.Tanh()}, [(2, False)], id="a_transform"),
+        pytest.param({"runner_cls": ModelsRunner}, [(2, False)], id="a_models_runner"),
     ],
 )
-def test_any_other_layer_keeps_vllms_operations(model, dtype, has_shared, options):
-    local, (shared, routed) = model("local"), outputs(dtype)
-    ours, stock = (
-        output(local, shared if has_shared else None, routed, fused=fused, **options)
-        for fused in (True, False)
+def test_the_output_is_vllms(model, sums, options, expected):
+    local = model("local")
+    ours, theirs = outputs(
+        local, pair(local, **options), options.get("params_dtype", torch.float32)
     )
-    assert torch.equal(ours[0], stock[0])
-    assert ours[1] == stock[1]
+    torch.testing.assert_close(ours, theirs, rtol=2e-3, atol=2e-3)
+    assert sums == expected
 
 
-def test_it_stands_aside_for_a_runner_that_it_does_not_fit(model, warnings, monkeypatch):
-    local, (shared, routed) = model("local"), outputs(torch.bfloat16)
-    name = "_maybe_apply_routed_scale_to_output"
-    monkeypatch.setattr(MoERunner, name, lambda self, *both: both, raising=False)
-    assert torch.equal(output(local, shared, routed, fused=True)[0], shared + routed)
-    (warning,) = warnings()
-    assert f"{name} must take (self, shared_output, fused_output), got (self, both)" in warning
+def test_a_model_that_calls_the_step_itself_gets_the_two_outputs_apart(model, sums):
+    local, hidden, logits = model("local"), torch.randn(5, 128), torch.randn(5, 16)
+    layers = pair(local)
+    outputs(local, layers)
+    with set_forward_context(None, local.config, num_tokens=5), torch.inference_mode():
+        ours, theirs = (each._forward_impl(hidden, logits, hidden) for each in layers)
+    torch.testing.assert_close(ours, theirs)
+    assert sums == [(2, True), (2, False)]
+
+
+def test_a_compiled_model_adds_the_shared_experts_once(model, sums):
+    local = model("local")
+    ours, stock = pair(local)
+    with torch.compiler.set_stance("default"):
+        compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+        torch.testing.assert_close(*outputs(local, (compiled, stock)))
+    assert sums == [(2, True)]
+
+
+def test_vllm_keeps_each_settings_compiled_model_apart(model, monkeypatch):
+    local = model("local")
+    key = getattr(local.config, "compute_hash", None) or local.config.compile_factors
+    keys = [repr(key())]
+    for left in ("", "combine", "gate"):
+        monkeypatch.setenv("MOEROUTE_LEAVE", left)
+        local.layer(plain=True)
+        keys.append(repr(key()))
+    assert len(set(keys)) == 4

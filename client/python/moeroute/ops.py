@@ -6,20 +6,25 @@ They run in this process, and take a Router's arguments. See docs/pytorch.md.
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 from ._api.fields import fields_of
-from ._api.results import Alignment, Topk
+from ._api.results import Alignment, Permuted, Topk
 from ._torch import fakes, gradients
-from ._torch.library import define, schema_of
+from ._torch.library import LIBRARY, declare, define, schema_of
 
 __all__ = [
     "align_block_size",
     "append_shared_experts",
     "balanced",
+    "combine",
     "dispatch_layout",
     "dispatch_plan",
     "gate",
     "grouped_topk",
     "map_experts",
+    "permute",
+    "quantize",
     "route",
     "topk_hash",
     "topk_sigmoid",
@@ -95,27 +100,76 @@ align_block_size = _define(
     "align_block_size", "topk_ids expert_map? live_rows? num_experts block_size", fakes.alignment
 )
 
+quantize = _define("quantize", "hidden_states", fakes.quantized)
+_PERMUTE_FIRST = "hidden_states? topk_ids scales? expert_map? live_rows? num_experts block_size"
+permute = _define("permute", _PERMUTE_FIRST, fakes.permuted, gradients.permuted)
+_combine = define(
+    "_combine",
+    "Combine",
+    schema_of("Combine", "rows"),
+    ["hidden_states"],
+    fakes.combined,
+    gradients.combined,
+)
+
+
+def _flattened(rows: Tensor, *others: Tensor | None, scale: float = 1.0) -> Any:
+    """The kernel takes a matrix."""
+    if rows.ndim == 3 and all(each is None for each in others[1:2]):
+        return _combine(rows.flatten(0, 1), *others, topk=rows.shape[1], scale=scale)
+    return _combine(rows, *others, scale=scale)
+
+
+combine = declare("combine", schema_of("Combine", "rows", "topk"), 1, None)
+LIBRARY.impl("combine", _flattened, "CompositeImplicitAutograd")
+
+
 # The stages of `route` that only a Router has, and the expert count, which the tensors give.
-_NOT_IN_ROUTE = """
-    num_experts ids_dtype layer hash_routing input_ids tid2eid balanced topn_per_rank ep_size
-    ep_rank logical_to_physical_map logical_replica_count num_physical_experts replica_choice
-    record_load num_shared_experts shared_weight shared_per_rank dispatch_layout dispatch_plan
+_NOT_IN_AN_OP = """
+    num_experts layer hash_routing input_ids tid2eid balanced topn_per_rank ep_size ep_rank
+    replica_choice record_load num_shared_experts shared_weight shared_per_rank dispatch_layout
+    dispatch_plan
+"""
+_ONLY_FOR_PLUGINS = """
+    ids_dtype logical_to_physical_map logical_replica_count num_physical_experts permute
+    num_local_experts group_size power_of_two transposed_scales skip_padding
 """
 _ROUTE_FIRST = f"""
     logits? bias? {_MASKS} expert_map? hidden_states? gate_weight? gate_bias? expert_scale?
     replay_ids? topk
 """
-# The second is for the engines' plugins, which call it outside inference mode. A gradient costs the
-# host time there.
-route, _inference_route = (
-    define(
-        name,
-        "Route",
-        schema_of("Route", _ROUTE_FIRST, _NOT_IN_ROUTE),
-        Topk._fields + Alignment._fields,
-        fakes.route,
-        formula,
-        derived=[("config.num_experts", "logits", 1), ("config.num_experts", "gate_weight", 0)],
-    )
-    for name, formula in (("route", gradients.selection("softmax")), ("_inference_route", None))
+_EXPERTS = [("config.num_experts", "logits", 1), ("config.num_experts", "gate_weight", 0)]
+route = define(
+    "route",
+    "Route",
+    schema_of("Route", _ROUTE_FIRST, _NOT_IN_AN_OP + _ONLY_FOR_PLUGINS),
+    Topk._fields + Alignment._fields,
+    fakes.route,
+    gradients.selection("softmax"),
+    derived=_EXPERTS,
 )
+
+
+def _for_plugins(
+    name: str, operation: str, first: str, results: tuple[str, ...], into: str, **more: Any
+) -> Any:
+    """One that can write an output into an engine's memory. Nothing traces it, and it has no
+    gradient, which would cost the host time outside inference mode."""
+    schema = schema_of(operation, first, more.pop("without", ""), "Tensor(a!)? into=None")
+    return define(name, operation, schema, results, None, renamed={"into": into}, **more)
+
+
+_ROUTED = Topk._fields + Alignment._fields + Permuted._fields
+_inference_route = _for_plugins(
+    "_inference_route",
+    "Route",
+    _ROUTE_FIRST,
+    _ROUTED,
+    "out.rows",
+    without=_NOT_IN_AN_OP,
+    derived=_EXPERTS,
+)
+_permute_into = _for_plugins(
+    "_permute_into", "Permute", _PERMUTE_FIRST, Permuted._fields, "out.rows"
+)
+_combine_into = _for_plugins("_combine_into", "Combine", "rows", (), "out.hidden_states")

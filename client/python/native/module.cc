@@ -21,6 +21,7 @@
 #include "kernels/compare/compare.h"
 #include "kernels/config/model_families.h"
 #include "kernels/printable.h"
+#include "kernels/ragged/ragged.h"
 #include "server/server.h"
 #include "server/version.h"
 #include "transport/fork_guard.h"
@@ -139,19 +140,31 @@ absl::StatusOr<std::string> ActivityAsJson(const std::string& address, const Tls
   return json;
 }
 
-// For the commands, moeroute.ops and the vLLM plugin.
+// A struct of tensors, from arrays in the order of its members. Any may be None.
+template <class Tensors, size_t kCount = sizeof(Tensors) / sizeof(Tensor)>
+Tensors ViewsOf(const nb::args& arrays) {
+  std::array<Tensor, kCount> views;
+  for (size_t i = 0; i < arrays.size(); ++i) {
+    if (!arrays[i].is_none())
+      views.at(i) = OrRaise(PyArrays::View("an array", arrays[i], Use::kWrite));
+  }
+  return std::apply([](auto... each) { return Tensors{std::move(each)...}; }, views);
+}
+
+// For the commands, moeroute.ops and the engines' plugins.
 void BindTools(nb::module_& module) {
-  module.def("compare",
-             [](const nb::dict& ours, nb::handle weights, nb::handle ids, nb::handle counts) {
-               PyCall call(ours);
-               const std::array theirs = {OrRaise(PyArrays::View("weights", weights, Use::kRead)),
-                                          OrRaise(PyArrays::View("ids", ids, Use::kRead)),
-                                          OrRaise(PyArrays::View("counts", counts, Use::kWrite))};
-               Stream stream = call.OptionsToRun().stream;
-               Raise(WithoutGil([&] {
-                 return kernels::Compare(call.route(), theirs[0], theirs[1], theirs[2], stream);
-               }));
-             });
+  module.def("compare", [](const nb::dict& ours, const nb::args& arrays) {
+    PyCall call(ours);
+    const auto with = ViewsOf<kernels::Comparison>(arrays);
+    Stream stream = call.OptionsToRun().stream;
+    Raise(WithoutGil([&] { return kernels::Compare(call.route(), with, stream); }));
+  });
+  module.def("ragged", [](const nb::args& arrays) {
+    const auto call = ViewsOf<kernels::Ragged>(arrays);
+    const Device device = call.tiles.device;
+    Raise(kernels::MakeRagged(call,
+                              device.is_cuda() ? PyArrays::StreamOf(arrays[0], device) : nullptr));
+  });
   module.def("activity", [](const std::string& address, const TlsFiles& tls) {
     return OrRaise(WithoutGil([&] { return ActivityAsJson(address, ToTls(tls)); }));
   });

@@ -187,9 +187,12 @@ nb::tuple PyArrays::Lend(const Tensor& tensor) {
   });
   const std::array shape = {static_cast<size_t>(tensor.rows()),
                             static_cast<size_t>(tensor.columns())};
+  // NumPy's DLPack knows neither of these.
+  const nb::dlpack::dtype dtype = tensor.dtype == DType::kBfloat16 ? nb::dtype<int16_t>()
+                                  : tensor.dtype == DType::kFloat8 ? nb::dtype<uint8_t>()
+                                                                   : InDlpack(tensor.dtype);
   const nb::ndarray<nb::array_api> array(
-      tensor.data, tensor.rank, shape.data(), owner, nullptr,
-      tensor.dtype == DType::kBfloat16 ? nb::dtype<int16_t>() : InDlpack(tensor.dtype),
+      tensor.data, tensor.rank, shape.data(), owner, nullptr, dtype,
       tensor.device.is_cuda() ? nb::device::cuda::value : nb::device::cpu::value,
       std::max(tensor.device.cuda_ordinal, 0));
   return nb::make_tuple(array, kernels::NameOf(tensor.dtype));

@@ -19,7 +19,7 @@ using kernels::EnumPointer;
 using kernels::Field;
 using Value = TorchAbi::Value;
 
-constexpr int kMaxOps = 24;
+constexpr int kMaxOps = 32;
 
 // A TorchOp whose names have been looked up. A field is its place in FieldsOf(), or -1.
 struct Resolved {

@@ -4,6 +4,7 @@ import importlib
 import sys
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 Array = Any  # A NumPy array, a torch tensor, or anything else with __dlpack__.
@@ -11,6 +12,7 @@ Shared = tuple[Any, str]  # Something that DLPack can import, and the name of it
 
 _DLPACK_CUDA = 2
 _LEGACY_STREAM = 1
+_AS_BITS = {"bfloat16": np.uint16, "float8_e4m3fn": np.uint8}  # NumPy's DLPack knows neither.
 
 
 def _torch_of(array: Array) -> Any:
@@ -62,8 +64,7 @@ def share(name: str, array: Array, copy: bool, strided: bool) -> Shared:
     if copy:
         native = array.dtype.newbyteorder("=")
         array = np.require(array, native, ["A"] if sliced else ["A", "C"])
-    # NumPy's DLPack does not know ml_dtypes' bfloat16.
-    return array.view(np.uint16) if dtype == "bfloat16" else array, dtype
+    return array.view(_AS_BITS[dtype]) if dtype in _AS_BITS else array, dtype
 
 
 def as_numbers(name: str, values: Any) -> Array:
@@ -143,9 +144,7 @@ def view_of(shared: Shared, *, as_torch: bool) -> Array:
         torch = importlib.import_module("torch")
         return torch.from_dlpack(source).view(getattr(torch, dtype))
     array = np.from_dlpack(source)
-    return (
-        array.view(importlib.import_module("ml_dtypes").bfloat16) if dtype == "bfloat16" else array
-    )
+    return array.view(getattr(ml_dtypes, dtype)) if dtype in _AS_BITS else array
 
 
 def is_torch(array: Array) -> bool:

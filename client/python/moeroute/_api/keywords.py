@@ -49,6 +49,12 @@ class Stages(Constants, total=False):
     block_size: int | None
     map_after: bool
     layer: int | None
+    permute: bool
+    num_local_experts: int
+    group_size: int | None
+    power_of_two: bool
+    transposed_scales: bool
+    skip_padding: bool
 
 
 class RouteOptions(Inputs, Stages, total=False):

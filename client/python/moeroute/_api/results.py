@@ -51,6 +51,19 @@ class DispatchPlan(NamedTuple):
     weights: Array
 
 
+class Quantized(NamedTuple):
+    rows: Array
+    scales: Array
+
+
+class Permuted(NamedTuple):
+    rows: Array | None
+    scales: Array | None
+    row_of_route: Array
+    expert_of_row: Array
+    expert_ends: Array
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Routes:
     """The outputs of `route`. Those of a stage that did not run are None."""
@@ -70,4 +83,9 @@ class Routes:
     segment_start: Array = None
     expand_idx: Array = None
     dispatch_weights: Array = None
+    rows: Array = None
+    scales: Array = None
+    row_of_route: Array = None
+    expert_of_row: Array = None
+    expert_ends: Array = None
     hidden_states: Array = None  # Only from a lane that carries them.

@@ -19,14 +19,26 @@ from .results import (
     DispatchPlan,
     FlatTopk,
     MappedExperts,
+    Permuted,
     Placement,
+    Quantized,
     Routes,
     Topk,
 )
 from .source import Source
 from .tls import Tls, tls_files
 
-_Result = TypeVar("_Result", Topk, FlatTopk, Alignment, MappedExperts, DispatchLayout, DispatchPlan)
+_Result = TypeVar(
+    "_Result",
+    Topk,
+    FlatTopk,
+    Alignment,
+    MappedExperts,
+    DispatchLayout,
+    DispatchPlan,
+    Quantized,
+    Permuted,
+)
 
 
 class Options(TypedDict, total=False):
@@ -44,6 +56,19 @@ class TopkOptions(Options, total=False):
 
 class FlatOptions(TopkOptions, total=False):
     select_on_logits: bool
+
+
+class ScaleOptions(TypedDict, total=False):
+    power_of_two: bool
+    transposed_scales: bool
+    out: Out
+
+
+class PermuteOptions(Options, ScaleOptions, total=False):
+    scales: Array | None
+    expert_map: Array | None
+    num_local_experts: int
+    skip_padding: bool
 
 
 class Router:
@@ -329,6 +354,66 @@ class Router:
             **options,
         }
         return self._run("AlignBlockSize", Alignment, arrays | parameters)
+
+    def quantize(
+        self, hidden_states: Array, group_size: int = 128, **options: Unpack[ScaleOptions]
+    ) -> Quantized:
+        """FP8 E4M3, with a float32 scale for each group of columns or, with 0, for each token."""
+        arguments = {"hidden_states": hidden_states, "group_size": group_size, **options}
+        return self._run("Quantize", Quantized, arguments)
+
+    def permute(
+        self,
+        hidden_states: Array | None,
+        topk_ids: Array,
+        *,
+        num_experts: int,
+        block_size: int,
+        group_size: int | None = None,
+        **options: Unpack[PermuteOptions],
+    ) -> Permuted:
+        """Copies each token to a row for each of its routes. With `group_size` it quantises too."""
+        if isinstance(group_size, numbers.Real) and group_size < 0:
+            raise ValueError(f"group_size must be at least 0, or None, got {group_size}")
+        arrays = {"hidden_states": hidden_states, "topk_ids": topk_ids}
+        sizes = {"num_experts": num_experts, "block_size": block_size, "group_size": group_size}
+        return self._run("Permute", Permuted, {**arrays, **sizes, **options})
+
+    def combine(
+        self,
+        rows: Array,
+        weights: Array | None = None,
+        row_of_route: Array | None = None,
+        shared: Array | None = None,
+        scale: float = 1.0,
+        *,
+        topk_ids: Array | None = None,
+        expert_map: Array | None = None,
+        out: Array | None = None,
+    ) -> Array:
+        """For each token, `scale` times the weighted sum of its routes' rows, plus `shared`.
+
+        Without `row_of_route`, `rows` is [tokens, topk, hidden].
+        """
+        shape, topk = tuple(getattr(rows, "shape", ())), 0
+        if row_of_route is None and shape:
+            if len(shape) != 3:
+                raise ValueError(
+                    f"rows must be [tokens, topk, hidden] without row_of_route, got {list(shape)}"
+                )
+            rows, topk = rows.reshape(shape[0] * shape[1], shape[2]), shape[1]
+        arguments = {
+            "rows": rows,
+            "weights": weights,
+            "row_of_route": row_of_route,
+            "shared": shared,
+            "topk_ids": topk_ids,
+            "expert_map": expert_map,
+            "topk": topk,
+            "scale": scale,
+            "out": {"hidden_states": out},
+        }
+        return self._execute("Combine", arguments)["hidden_states"]
 
     def route(
         self,

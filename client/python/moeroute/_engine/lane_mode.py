@@ -131,6 +131,9 @@ class Lanes:
         plan = self._plans.get(layer)
         if plan is None or len(logits) > self._settings.lane_tokens:
             return None
+        # A plan has copies, which a graph's replays could not check against a reload.
+        if self._engine.is_capturing(logits) and (layer.bias() is not None or layer.tables()):
+            return None
         lane: Lane = self.open[self._engine.micro_batch()]
         return lane.route(plan, logits, **inputs)
 

@@ -22,10 +22,12 @@ class Engine(NamedTuple):
     log: logging.Logger
     micro_batch: Callable[[], int]  # The number of the one that the calling thread runs.
 
+    def is_capturing(self, tensor: Tensor) -> bool:
+        return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
     def can_wait(self, tensor: Tensor) -> bool:
         """Whether the host may wait for its stream: not in a capture or a later micro-batch."""
-        capturing = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-        return not capturing and self.micro_batch() == 0
+        return not self.is_capturing(tensor) and self.micro_batch() == 0
 
 
 class Gate(NamedTuple):

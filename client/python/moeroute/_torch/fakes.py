@@ -59,3 +59,44 @@ def route(logits: Tensor | None, topk: int, block_size: int, **others: Any) -> _
     if block_size == 0:
         return weights, ids, *(ints(ids, 0) for _ in Alignment._fields)
     return weights, ids, *alignment(ids, logits.shape[1], block_size)
+
+
+def _rows(
+    states: Tensor, count: Any, groups: Any, dtype: torch.dtype, transposed: bool
+) -> _Tensors:
+    rows = states.new_empty((count, states.shape[1]), dtype=dtype)
+    shape = (groups, (count + 3) // 4 * 4) if transposed else (count, groups)
+    return rows, states.new_empty(shape, dtype=torch.float32) if groups else ints(states, 0)
+
+
+def quantized(
+    hidden_states: Tensor, group_size: int, transposed_scales: bool, **others: Any
+) -> _Tensors:
+    groups = hidden_states.shape[1] // group_size if group_size else 1
+    count = others.get("count", hidden_states.shape[0])
+    return _rows(hidden_states, count, groups, torch.float8_e4m3fn, transposed_scales)
+
+
+def permuted(topk_ids: Tensor, block_size: int, **given: Any) -> _Tensors:
+    experts = given["num_local_experts"] or given["num_experts"]
+    count = alignment(topk_ids, experts, block_size)[1].shape[0] * block_size
+    states, scales = given["hidden_states"], given["scales"]
+    if states is None:
+        rows: _Tensors = (ints(topk_ids, 0), ints(topk_ids, 0))
+    elif given["group_size"] >= 0:
+        rows = quantized(**given, count=count)
+    else:
+        groups = 0 if scales is None else scales.shape[1]
+        rows = _rows(states, count, groups, states.dtype, given["transposed_scales"])
+    return *rows, ints(topk_ids, *topk_ids.shape), ints(topk_ids, count), ints(topk_ids, experts)
+
+
+def combined(rows: Tensor, topk: int, **others: Any) -> Tensor:
+    by_route = [
+        each
+        for name in ("row_of_route", "weights", "topk_ids")
+        if (each := others[name]) is not None
+    ]
+    return rows.new_empty(
+        (by_route[0].shape[0] if by_route else rows.shape[0] // topk, rows.shape[1])
+    )

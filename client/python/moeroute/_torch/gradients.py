@@ -20,6 +20,9 @@ _VARIABLES = (
     "gate_bias",
     "expert_scale",
     "topk_weights",
+    "rows",
+    "weights",
+    "shared",
 )
 _SCORING = ("none", "sigmoid", "softmax", "sqrtsoftplus")
 
@@ -34,7 +37,7 @@ def register(op: Any, formula: Formula, place: int, library: torch.library.Libra
         ctx.names = list(tensors)
         ctx.others = {name: each for name, each in given.items() if name not in tensors}
         ctx.others.update(keyword_only_inputs or {})
-        ctx.save_for_backward(*tensors.values(), *(output[:2] if isinstance(output, tuple) else ()))
+        ctx.save_for_backward(*tensors.values(), *(output[:3] if isinstance(output, tuple) else ()))
 
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
@@ -96,7 +99,7 @@ def selection(default_scoring: str) -> Formula:
         name = next(name for name in _VARIABLES if given.get(name) is not None)
         scoring = given.get("scoring_func") or default_scoring
         scoring = _SCORING[scoring] if isinstance(scoring, int) else scoring
-        weights, ids = outputs
+        weights, ids = outputs[:2]
 
         def from_rows(rows: Tensor) -> Tensor:
             row = logits(given | {name: rows}) if name == "hidden_states" else rows.float()
@@ -128,3 +131,33 @@ def dispatched(given: dict[str, Any], _: Sequence[Tensor]) -> Tensor:
     live, experts = _live(given), given["ffn_size"] * given["expert_per_rank"]
     ids = torch.where(live, given["topk_ids"].long().clamp(-1, experts), -1)
     return torch.where(live, given["topk_weights"], 0).flatten()[ids.flatten().argsort(stable=True)]
+
+
+def permuted(given: dict[str, Any], outputs: Sequence[Tensor]) -> Tensor:
+    if given["group_size"] >= 0 or given["scales"] is not None:
+        raise RuntimeError("permute has no gradient where its rows are quantised")
+    states, count, row_of_route = given["hidden_states"], len(outputs[0]), outputs[2].long()
+    copies = states.repeat_interleave(row_of_route.shape[1], 0)
+    rows: Tensor = states.new_zeros(count + 1, states.shape[1])
+    return rows.index_add(0, row_of_route.flatten() % (count + 1), copies)[:-1]
+
+
+def combined(given: dict[str, Any], _: Sequence[Tensor]) -> Tensor:
+    rows, table, weights, ids = (
+        given[name] for name in ("rows", "row_of_route", "weights", "topk_ids")
+    )
+    if table is None:
+        topk = next((each.shape[1] for each in (weights, ids) if each is not None), given["topk"])
+        table = torch.arange(len(rows), device=rows.device).view(-1, topk)
+    table = table.long()
+    kept = (table >= 0) & (table < len(rows))
+    if ids is not None:
+        ids, local = ids.long(), given["expert_map"]
+        kept &= ids >= 0
+        if local is not None:
+            kept &= (ids < len(local)) & (local[ids.clamp(0, len(local) - 1)] >= 0)
+    terms = torch.where(kept[..., None], rows[table.where(kept, 0)].float(), 0)
+    if weights is not None:
+        terms = terms * weights.where(kept, 0)[..., None]
+    sums: Tensor = terms.sum(1) * given["scale"]
+    return (sums if given["shared"] is None else sums + given["shared"]).to(rows.dtype)

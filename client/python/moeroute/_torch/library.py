@@ -13,13 +13,15 @@ from . import gradients
 LIBRARY = torch.library.Library("moeroute", "FRAGMENT")
 
 
-def declare(name: str, arguments: str, results: int, fake: Callable[..., Any]) -> Any:
+def declare(name: str, arguments: str, results: int, fake: Callable[..., Any] | None) -> Any:
     """An operator without a kernel. `fake` takes the arguments that it needs by name."""
     LIBRARY.define(
         f"{name}({arguments}) -> ({', '.join(['Tensor'] * results)})",
         tags=(torch.Tag.pt2_compliant_tag,),
     )
     op = getattr(torch.ops.moeroute, name).default
+    if fake is None:
+        return op
 
     def by_name(*given: Any, **named: Any) -> Any:
         defaults = {each.name: each.default_value for each in op._schema.arguments}
@@ -29,10 +31,11 @@ def declare(name: str, arguments: str, results: int, fake: Callable[..., Any]) -
     return op
 
 
-def schema_of(operation: str, first: str, without: str = "") -> str:
+def schema_of(operation: str, first: str, without: str = "", more: str = "") -> str:
     """An operator's fields as a schema's arguments: its tensors, and then the rest as keywords.
 
     `first` names those that come first, with "?" after any that is optional. The others all are.
+    `more` is a last tensor that is no field.
     """
     named = {name.removesuffix("?"): not name.endswith("?") for name in first.split()}
     fields = {
@@ -50,8 +53,11 @@ def schema_of(operation: str, first: str, without: str = "") -> str:
 
     arguments = [argument(name, fields[name]) for name in named | fields]
     tensors = [each for each in arguments if each.startswith("Tensor")]
+    # No argument with a default may come before one without.
+    last = max((i for i, each in enumerate(tensors) if "=" not in each), default=0)
     keywords = [each for each in arguments if each not in tensors]
-    return ", ".join([*tensors, *["*"] * bool(keywords), *keywords])
+    tensors[:last] = [each.removesuffix("=None") for each in tensors[:last]]
+    return ", ".join([*tensors, *filter(None, [more]), *["*"] * bool(keywords), *keywords])
 
 
 def define(
@@ -59,7 +65,7 @@ def define(
     operation: str,
     arguments: str,
     results: Sequence[str],
-    fake: Callable[..., Any],
+    fake: Callable[..., Any] | None,
     formula: gradients.Formula | None = None,
     *,
     renamed: Mapping[str, str] | None = None,

@@ -36,6 +36,7 @@ def register() -> None:
 
         config.pass_to_ray()
         balanced.register()
+    settings.warn_of_unused(config.LOG)
 
 
 def report(worker: Any = None) -> dict[str, dict[str, Any]]:

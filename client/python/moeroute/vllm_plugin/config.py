@@ -36,11 +36,11 @@ def read() -> settings.Settings | None:
     """None if the plugin is off."""
     if not afd():
         return settings.read("MOEROUTE_VLLM")
-    if (mode := settings.text("MOEROUTE_VLLM")) not in ("", "local"):
+    if (mode := settings.mode_in("MOEROUTE_VLLM")) not in ("", "local"):
         raise ValueError(f"MOEROUTE_VLLM must be local or unset with MOEROUTE_AFD=1, got {mode!r}")
     afd_server()
     afd_metrics(0)
-    return settings.Settings("local")
+    return settings.Settings("local", leave=settings.stages_left())
 
 
 def pass_to_ray() -> None:

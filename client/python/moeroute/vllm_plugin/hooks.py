@@ -1,45 +1,75 @@
 """All that the plugin replaces in vLLM.
 
 vLLM's hook for a runner goes by the exact class: it misses subclasses, which then lose LoRA too.
-It has none for the alignment. So no class is exchanged here, and these are wrapped instead:
+It has none for what the experts call. So no class is exchanged here, and these are wrapped instead:
 
-    MoERunner.__init__          to find every layer
-    a runner's _forward_impl    to see its step, and to stand in for its gate
-    a router's _compute_routing capture, expert placement and the ids' dtype stay around it
-    moe_align_block_size        as the Triton experts call it, and only within such a step
-    _prepare_expert_assignment  likewise, to spare a launch where it skips the alignment
-
-In an FFN worker, which nothing compiles, so is a runner's _maybe_apply_routed_scale_to_output.
+    MoERunner.__init__           to find every layer
+    a runner's _forward_impl     to see its step, and to stand in for its gate
+    a router's _compute_routing  for the top-k, and its _apply_eplb_mapping once that has mapped
+    the `forward` of a gate that the model calls itself, which then waits for the step
+    the three of _add_shared_in_step, so that one kernel sums the routed and the shared experts
+    the functions of _IN_A_STEP, which are vLLM's own at any other time
 """
 
 import functools
 import inspect
+import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers.fused_moe import fused_moe
 from vllm.model_executor.layers.fused_moe.experts import triton_moe
 from vllm.model_executor.layers.fused_moe.router.base_router import BaseRouter
+from vllm.model_executor.layers.fused_moe.runner import moe_runner
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.v1.worker.worker_base import WorkerBase
 
+from .. import __version__
 from .._engine.layer import Layer
+from .._engine.local_mode import LocalLayer
 from .._engine.logits import count_tokens
 from .._engine.modes import layer_for
-from .._engine.step import Blocks, Step
-from . import config, refresh, report
+from .._engine.step import Step, Sum
+from . import back_ends, config, own_gates, refresh, report
 from .afd.layer import ExchangeLayer
 from .config import LOG
-from .spec import VLLM, VllmSpec
+from .spec import TRITON_KERNELS, VllmSpec, is_linear
+
+_MOE = "vllm.model_executor.layers.fused_moe"
+_IN_A_STEP: dict[tuple[str, str], Callable[..., Any]] = {
+    (f"{_MOE}.utils", "_fp8_quantize"): back_ends.quantize,
+    (f"{_MOE}.fused_moe", "moe_align_block_size"): back_ends.align,
+    (f"{_MOE}.fused_moe", "_prepare_expert_assignment"): back_ends.assign,
+    (triton_moe.__name__, "moe_align_block_size"): back_ends.align,
+    (triton_moe.__name__, "_prepare_expert_assignment"): back_ends.assign,
+    (f"{_MOE}.experts.marlin_moe", "moe_align_block_size"): back_ends.align,
+    (f"{_MOE}.experts.fused_humming_moe", "moe_align_block_size"): back_ends.align,
+    (f"{_MOE}.experts.fused_humming_moe", "moe_fused_mul_sum"): back_ends.weigh_rows,
+    (f"{_MOE}.experts.deep_gemm_moe", "deepgemm_moe_permute"): back_ends.permute,
+    (f"{_MOE}.experts.deep_gemm_moe", "deepgemm_unpermute_and_reduce"): back_ends.gather_rows,
+    (TRITON_KERNELS, "make_routing_data"): back_ends.routing_data,
+    (TRITON_KERNELS, "triton_kernel_moe_forward"): back_ends.route_and_multiply,
+    ("vllm._custom_ops", "moe_sum"): back_ends.add_rows,
+}
+# Nothing reads their sum before the runner's step ends, unless ranks exchange it.
+_SUM_LAST = {
+    "DeepGemmExperts",
+    "HummingIndexedExperts",
+    "MarlinExperts",
+    "TritonExperts",
+    "TritonOrDeepGemmExperts",
+}
+_ADDED = object()  # In place of the shared experts' output.
+_unwrapped: list[tuple[str, str]] = []  # Of _IN_A_STEP, in modules that vLLM has yet to import.
 
 
 class _Thread(threading.local):
     running: tuple[Layer, Step] | None = None
     next_step: Step | None = None
+    entered: Any = None  # The runner that vLLM's op has just looked up.
 
 
 _THREAD = _Thread()  # Each micro-batch has a thread.
@@ -63,31 +93,50 @@ class _WithGate:
         setattr(self._runner, name, value)
 
 
-def _gate(layer: Layer, stock: Any, hidden_states: Tensor) -> Any:
-    logits = layer.gate(hidden_states)
+def _gate(layer: Layer, step: Step, stock: Any, hidden_states: Tensor) -> Any:
+    logits = layer.gate(step, hidden_states)
     return stock(hidden_states) if logits is None else (logits, None)
 
 
-def _forward_impl(layer: Layer, spec: VllmSpec, *arguments: Any, **options: Any) -> Any:
+def _forward_impl(
+    layer: Layer,
+    spec: VllmSpec,
+    hidden_states: Tensor,
+    router_logits: Any,
+    *more: Any,
+    **named: Any,
+) -> Any:
     runner = seen = spec.runner
-    if "gate" in layer.stages:
-        if reason := spec.why_no_gate():
-            layer.note("gate", reason)
-        else:
-            seen = _WithGate(runner, functools.partial(_gate, layer, runner.gate))
     outer, step = _THREAD.running, _THREAD.next_step or Step()
-    _THREAD.running, _THREAD.next_step = (layer, step), None
+    adds_shared = _THREAD.entered is runner and _adds_shared(layer, runner)
+    _THREAD.next_step = _THREAD.entered = None
+    _wrap_experts()
+    if spec.models_gate and router_logits.shape[-1] == spec.models_gate.input_size:
+        stock = functools.partial(type(spec.models_gate).forward, spec.models_gate)
+        states = hidden_states if router_logits.is_set_to(hidden_states) else router_logits
+        logits = _gate(layer, step, stock, states)
+        router_logits = logits[0] if isinstance(logits, tuple) else logits
+    elif reason := "other code has hooked its gate" if spec.models_gate else spec.why_no_gate():
+        layer.note("gate", reason)
+    elif "gate" in layer.stages:
+        seen = _WithGate(runner, functools.partial(_gate, layer, step, runner.gate))
+    step.sum_waits = adds_shared and _sums_last(spec)
+    _THREAD.running = layer, step
     try:
-        output = type(runner)._forward_impl(seen, *arguments, **options)
+        output = type(runner)._forward_impl(seen, hidden_states, router_logits, *more, **named)
     finally:
         _THREAD.running = outer
-    layer.finish(step)
+    if adds_shared:
+        shared, routed = output
+        terms = step.sum or Sum(routed[:, None])
+        room = routed if step.sum else torch.empty_like(routed)
+        output = shared, terms.write(room, shared, runner.routed_scaling_factor)
     if not step.router_called:
         layer.note("topk", spec.why_no_topk() or "its runner did not call its router")
-    if "alignment" in layer.stages and "alignment" not in layer.reasons:
-        method = runner.routed_experts.quant_method
-        experts = type(method.moe_kernel.fused_experts if method.moe_kernel else method).__name__
-        layer.note("alignment", f"its experts ({experts}) have not asked for a Triton alignment")
+    for stage in ("alignment", "combine"):
+        if stage in layer.stages and stage not in layer.reasons:
+            layer.note(stage, f"its experts ({spec.experts_name()}) have one of their own")
+    layer.finish(step)
     return output
 
 
@@ -111,9 +160,99 @@ def _compute_routing(
     running, step = _THREAD.running or (None, Step())
     if running is not layer or step.router_called:
         step = Step()
-    return layer.topk(
-        step, router_logits, spec.inputs(count_tokens(router_logits), input_ids), stock
+    elif layer.settings.mode == "local" and not (step.routed or spec.why_unsupported):
+        step.options = spec.placement()
+    if indices_type is not None:
+        step.options["ids_dtype"] = str(indices_type).removeprefix("torch.")
+    inputs = spec.inputs(count_tokens(router_logits), input_ids)
+    return layer.topk(step, router_logits, inputs, stock)
+
+
+def _apply_eplb_mapping(spec: VllmSpec, topk_ids: Tensor) -> Any:
+    step = _THREAD.running[1] if _THREAD.running else Step()
+    if step.routed and step.routed.ids is topk_ids and "num_physical_experts" in step.options:
+        spec.record_load(topk_ids)
+        return topk_ids
+    return type(spec.router)._apply_eplb_mapping(spec.router, topk_ids)
+
+
+def _adds_shared(layer: Layer, runner: Any) -> bool:
+    """Whether the runner's step also scales its output and adds the shared experts'.
+
+    torch.compile traces this. In float16 vLLM scales the shared output down instead.
+    """
+    return (
+        "_maybe_apply_routed_scale_to_output" in runner.__dict__
+        and layer.settings.mode == "local"
+        and "combine" not in layer.settings.leave
+        and runner.routed_output_transform is None
+        and runner.routed_input_transform is None
+        and not runner._fused_output_is_reduced
+        and runner.moe_config.in_dtype != torch.float16
+        and runner.moe_config.hidden_dim == runner.moe_config.hidden_dim_unpadded
     )
+
+
+def _sums_last(spec: VllmSpec) -> bool:
+    runner = spec.runner
+    return (
+        spec.experts_name() in _SUM_LAST
+        and type(runner._quant_method).__module__.startswith("vllm.")
+        and type(runner._quant_method.moe_kernel.prepare_finalize).__name__
+        == "MoEPrepareAndFinalizeNoDPEPModular"
+        and type(runner.routed_experts).__name__ == "RoutedExperts"
+        and "forward_modular" not in vars(runner.routed_experts)
+        and not (runner.do_naive_dispatch_combine or runner.moe_config.pcp_size > 1)
+    )
+
+
+def _add_shared_in_step(layer: Layer, runner: Any) -> None:
+    """Only a step that comes through the runner's `forward`, since other callers add it themselves.
+
+    That calls vLLM's op, which looks the runner up with get_layer_from_name.
+    """
+    name, entry = "_maybe_apply_routed_scale_to_output", runner._forward_entry
+    if type(runner) is not MoERunner or not hasattr(moe_runner.get_layer_from_name, "__wrapped__"):
+        return
+
+    def enter(*arguments: Any) -> Any:
+        result = entry(*arguments)
+        return (_ADDED, result[1]) if _adds_shared(layer, runner) else result
+
+    def scale(shared: Any, routed: Tensor) -> Any:
+        if shared is _ADDED:
+            return None, routed
+        return MoERunner._maybe_apply_routed_scale_to_output(runner, shared, routed)
+
+    vars(runner).update({"_forward_entry": enter, name: scale})
+
+
+def _looking_up(stock: Callable[[str], Any]) -> Callable[[str], Any]:
+    @functools.wraps(stock)
+    def look_up(layer_name: str) -> Any:
+        _THREAD.entered = runner = stock(layer_name)
+        return runner
+
+    return look_up
+
+
+def _take_models_gate(block: torch.nn.Module, name: str, child: Any) -> None:
+    """torch calls this as each module gets a child. The gate's input will stand for its logits."""
+    if not (gate_name := own_gates.name_in(type(block))):
+        return
+    children = {**block._modules, name: child}
+    gate, spec = children.get(gate_name), getattr(children.get("experts"), "_moeroute_spec", None)
+    if not (spec and gate and is_linear(gate)) or "forward" in vars(gate):
+        return
+    if gate.input_size == gate.output_size or spec.runner.gate is not None:
+        return
+
+    def forward(hidden_states: Tensor) -> Any:
+        if gate._forward_hooks:
+            return type(gate).forward(gate, hidden_states)
+        return (hidden_states, None) if gate.return_bias else hidden_states
+
+    spec.models_gate, spec.waiting_forward, gate.forward = gate, forward, forward
 
 
 def _finding_layers(stock: Callable[..., None]) -> Callable[..., None]:
@@ -122,84 +261,55 @@ def _finding_layers(stock: Callable[..., None]) -> Callable[..., None]:
         stock(runner, *arguments, **options)
         if not (settings := config.read()):
             return
-        if (
-            getattr(get_current_vllm_config().kernel_config, "monokernel", False)
-            and not Layer.by_name
-        ):
+        engine = get_current_vllm_config()
+        if getattr(engine.kernel_config, "monokernel", False) and not Layer.by_name:
             LOG.warning("moeroute may miss decode steps: with --monokernel a model runs its own")
         spec = VllmSpec(runner)
         layer = (ExchangeLayer if config.afd() else layer_for)(spec, settings)
         runner._forward_impl = functools.partial(_forward_impl, layer, spec)
-        if spec.has_stock_router:
+        if spec.has_known_router:
             runner.router._compute_routing = functools.partial(_compute_routing, layer, spec)
+            runner.router._apply_eplb_mapping = functools.partial(_apply_eplb_mapping, spec)
         else:
             layer.note("topk", spec.why_unsupported)
+        # What follows changes the compiled model, so it must change the key of vLLM's cache too.
+        if not (isinstance(layer, LocalLayer) and isinstance(engine.additional_config, dict)):
+            return
+        engine.additional_config["moeroute"] = [__version__, settings.mode, *sorted(settings.leave)]
+        if layer.may_take("gate") and engine.lora_config is None and not config.afd():
+            runner._moeroute_spec = spec
+        if runner._shared_experts is not None:
+            _add_shared_in_step(layer, runner)
 
     return init
 
 
-def _aligning(stock: Callable[..., Any]) -> Callable[..., Any]:
+def _in_a_step(replacement: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
-    def align(
-        topk_ids: Tensor,
-        block_size: int,
-        num_experts: int,
-        expert_map: Tensor | None = None,
-        *more: Any,
-        ignore_invalid_experts: bool = False,
-        **options: Any,
-    ) -> Any:
-        if _THREAD.running and not (more or options):
-            layer, step = _THREAD.running
-            blocks = Blocks(block_size, num_experts, expert_map, not ignore_invalid_experts)
-            if alignment := layer.align(step, topk_ids, blocks):
-                return alignment
-        if ignore_invalid_experts:
-            options["ignore_invalid_experts"] = True
-        return stock(topk_ids, block_size, num_experts, expert_map, *more, **options)
+    def wrapper(*arguments: Any, **named: Any) -> Any:
+        if _THREAD.running is None:
+            return stock(*arguments, **named)
+        call = functools.partial(stock, *arguments, **named)
+        return replacement(*_THREAD.running, call, *arguments, **named)
 
-    return align
+    return wrapper
 
 
-def _assigning(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """Where it skips the alignment, vLLM fills a new tensor with a count that never changes."""
-    counts: dict[Any, Tensor] = {}
-
-    @functools.wraps(stock)
-    def assign(topk_ids: Tensor, tuning: dict[str, Any], *more: Any, **options: Any) -> Any:
-        if not _THREAD.running or "alignment" not in _THREAD.running[0].stages:
-            return stock(topk_ids, tuning, *more, **options)
-        others = (*more, *options.items())
-        has_tensors = any(isinstance(each, Tensor) for each in (*more, *options.values()))
-        key = None if has_tensors else (topk_ids.shape, topk_ids.device, repr((tuning, others)))
-        if key in counts:
-            return None, topk_ids.view(-1), counts[key]
-        sorted_ids, _, count = assignment = stock(topk_ids, tuning, *more, **options)
-        if key and sorted_ids is None and VLLM.can_wait(count):
-            counts[key] = count.cpu().to(count.device)  # So that it is there for every stream.
-        return assignment
-
-    return assign
-
-
-def _scaling(runner: Any, shared: Tensor | None, routed: Tensor) -> Any:
-    """With no shared output left, the runner launches no sum of its own."""
-    transform = runner.routed_output_transform  # It comes before the sum.
-    # In float16 vLLM scales the shared output down instead.
-    if shared is None or routed.dtype == torch.float16 or transform is not None:
-        return type(runner)._maybe_apply_routed_scale_to_output(runner, shared, routed)
-    return None, torch.add(shared, routed, alpha=runner.routed_scaling_factor)
-
-
-def fuse_sums(runners: Iterable[Any]) -> None:
-    """Each is to scale its routed experts' output and add its shared experts' in one launch."""
-    name = "_maybe_apply_routed_scale_to_output"
-    if reason := signature_mismatch(MoERunner, name, "self, shared_output, fused_output"):
-        LOG.warning("moeroute leaves a launch, as it does not fit this vLLM: %s", reason)
-        return
-    for runner in runners:
-        if type(runner) is MoERunner:  # A subclass may need the two outputs apart.
-            setattr(runner, name, functools.partial(_scaling, runner))
+def _wrap_experts() -> None:
+    """vLLM imports only the back ends that it considers, and has chosen by a layer's first step."""
+    for path, name in [each for each in _unwrapped if each[0] in sys.modules]:
+        _unwrapped.remove((path, name))
+        module, replacement = sys.modules[path], _IN_A_STEP[path, name]
+        parameters = list(inspect.signature(replacement).parameters)[3:]
+        if "more" in parameters:
+            expected = f"{parameters[0]}, ..."
+        else:
+            found = inspect.signature(getattr(module, name, replacement)).parameters
+            expected = ", ".join(parameters[: len(found)])
+        if reason := signature_mismatch(module, name, expected):
+            LOG.warning("moeroute leaves a stage, as it does not fit this vLLM: %s", reason)
+        else:
+            setattr(module, name, _in_a_step(replacement, getattr(module, name)))
 
 
 def signature_mismatch(owner: Any, name: str, parameters: str) -> str:
@@ -221,7 +331,7 @@ def install(mode: str) -> None:
     WorkerBase.moeroute_report, WorkerBase.moeroute_refresh = report, refresh
 
     if reason := signature_mismatch(
-        MoERunner, "_forward_impl", "self, hidden_states, ..."
+        MoERunner, "_forward_impl", "self, hidden_states, router_logits, ..."
     ) or signature_mismatch(
         BaseRouter,
         "_compute_routing",
@@ -230,17 +340,13 @@ def install(mode: str) -> None:
         LOG.warning("moeroute serves no layer, as it does not fit this vLLM: %s", reason)
         return
     MoERunner.__init__ = _finding_layers(MoERunner.__init__)
-    for module in (fused_moe, triton_moe):
-        if reason := signature_mismatch(
-            module, "moe_align_block_size", "topk_ids, block_size, num_experts, expert_map, ..."
-        ):
-            LOG.warning("moeroute leaves the alignment, as it does not fit this vLLM: %s", reason)
-        else:
-            module.moe_align_block_size = _aligning(module.moe_align_block_size)
-        if reason := signature_mismatch(
-            module, "_prepare_expert_assignment", "topk_ids, config, ..."
-        ):
-            LOG.warning("moeroute leaves a launch, as it does not fit this vLLM: %s", reason)
-        else:
-            module._prepare_expert_assignment = _assigning(module._prepare_expert_assignment)
+    torch.nn.modules.module.register_module_module_registration_hook(_take_models_gate)
+    if reason := signature_mismatch(
+        MoERunner, "_maybe_apply_routed_scale_to_output", "self, shared_output, fused_output"
+    ) or signature_mismatch(moe_runner, "get_layer_from_name", "layer_name"):
+        LOG.warning("moeroute leaves a launch, as it does not fit this vLLM: %s", reason)
+    else:
+        moe_runner.get_layer_from_name = _looking_up(moe_runner.get_layer_from_name)
+    _unwrapped[:] = _IN_A_STEP
+    _wrap_experts()
     LOG.info("moeroute routes MoE layers in %s mode", mode)

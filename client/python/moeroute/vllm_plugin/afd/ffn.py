@@ -75,7 +75,7 @@ class Ffn:
         }
         for each in self._experts.values():
             each.make_plan(router, model.dtype)
-        hooks.fuse_sums(each.spec.runner for each in self._experts.values())
+
         self._layers = [
             layer
             for layer in range(model.hf_config.num_hidden_layers)

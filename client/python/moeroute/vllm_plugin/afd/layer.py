@@ -11,7 +11,7 @@ from ... import Lane, Plan, Router, Routes
 from ..._engine.lane_mode import total_stats
 from ..._engine.local_mode import LocalLayer
 from ..._engine.settings import Settings
-from ..._engine.step import Blocks, Routed, Step
+from ..._engine.step import Blocks, Request, Routed, Step
 from ..spec import VllmSpec
 
 _LARGEST_BLOCK = 256  # Of vLLM's tunings.
@@ -56,6 +56,8 @@ class ExchangeLayer(LocalLayer):
         runner = self.spec.runner
         if reason := self.spec.why_no_topk():
             return reason
+        if not self.may_take("topk"):
+            return "MOEROUTE_LEAVE names its top-k"
         if runner.do_naive_dispatch_combine or runner.moe_config.pcp_size > 1:
             return "its ranks exchange their logits before they route"
         if self.has_gate and not self.usable_gate(
@@ -86,8 +88,8 @@ class ExchangeLayer(LocalLayer):
 
     def blocks(self, tokens: int) -> Blocks | None:
         """What its experts will ask for, if that is known and the plan can give it."""
-        blocks = self.blocks_by_tokens.get(tokens)
-        if blocks is None or blocks.size > _LARGEST_BLOCK:
+        blocks = self.request(tokens, 0).blocks or self.request(tokens, 1).blocks
+        if blocks is None or blocks.size > _LARGEST_BLOCK or blocks.local_experts:
             return None
         planned = blocks._replace(expert_map=self._expert_map, map_after=True)
         return blocks if blocks.same(planned) else None
@@ -101,8 +103,7 @@ class ExchangeLayer(LocalLayer):
     def step_for(self, routes: Routes, blocks: Blocks | None) -> Step:
         if routes.ids is None:
             return Step()
-        alignment = (routes.sorted_token_ids, routes.experts_ids, routes.num_tokens_post_pad)
-        return Step(Routed(routes.weights, routes.ids, blocks, alignment))
+        return Step(Routed(vars(routes), Request(blocks)))
 
     def logits_for(self, hidden_states: Tensor) -> Tensor | None:
         """A runner that has no gate must be given some."""
