@@ -39,6 +39,22 @@ def moe_align_block_size(ids, experts, block, routes, owners, total, expert_map=
     total.fill_(at * block)
 
 
+def multiply(
+    rows, matrices, output, _, __, weights, routes, owners, total, weighs, topk, tuning, **___
+):
+    """As Triton's kernel, a block of the alignment at a time."""
+    output, size = output.flatten(0, 1), tuning["BLOCK_SIZE_M"]
+    blocks = (
+        torch.arange(len(owners))[:, None]
+        if routes is None
+        else routes[: int(total)].view(-1, size)
+    )
+    for block, owner in zip(blocks, owners, strict=False):
+        block = block[block < len(output)].long()
+        products = rows[block // topk] @ matrices[owner].T
+        output[block] = products * weights.flatten()[block, None] if weighs else products
+
+
 def install(patch):
     for namespace, kernel in (
         (torch.ops._C, silu_and_mul),

@@ -7,6 +7,7 @@ import pytest
 import torch
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.fused_moe.experts import triton_moe
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.workspace import init_workspace_manager
 
@@ -25,6 +26,20 @@ class Communicator(CpuCommunicator):
         return self.all_reduce(tensor.clone()).split(sizes, dim)[self.rank_in_group]
 
 
+def attend(layer, query, key, value, *_, **__):
+    """For one request at a time, whose prompt has several tokens. The layer keeps its own cache."""
+    query, *new = (
+        each.unflatten(1, (-1, layer.head_size)).transpose(0, 1) for each in (query, key, value)
+    )
+    is_prompt = query.shape[1] > 1
+    seen = [] if is_prompt else [getattr(layer, "seen", torch.stack(new)[:, :, :0])]
+    layer.seen = torch.cat([*seen, torch.stack(new)], 2)
+    output = torch.nn.functional.scaled_dot_product_attention(
+        query, *layer.seen, is_causal=is_prompt, scale=layer.impl.scale, enable_gqa=True
+    )
+    return output.transpose(0, 1).flatten(1)
+
+
 class Worker(CPUWorker):
     def __init__(self, *arguments, **options):
         patch = pytest.MonkeyPatch()
@@ -34,6 +49,11 @@ class Worker(CPUWorker):
         for name in ("get_kv_cache_spec", "get_kv_cache_config"):
             patch.setattr(Attention, name, lambda self, config: None, raising=False)
         super().__init__(*arguments, **options)
+
+    def use_plain_torch(self):
+        """A pretrained model needs attention, and is too large for Triton's interpreter."""
+        Attention.forward = attend
+        triton_moe.invoke_fused_moe_triton_kernel = cpu_kernels.multiply
 
     def init_device(self):
         super().init_device()

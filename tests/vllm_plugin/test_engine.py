@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 HERE = Path(__file__).parent
@@ -42,26 +43,65 @@ if __name__ == "__main__":
     with open("result.json", "w") as file:
         json.dump([len(output.outputs[0].token_ids), *calls], file)
 """
+GRANITE = """
+import sqlite3
+import json, transformers, vllm
+
+NAME = "ibm-granite/granite-3.1-1b-a400m-instruct"
+PROMPTS = ("The capital of France is", "def fibonacci(n):", "A mixture-of-experts model is")
+
+def expected_tokens(prompts):
+    model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype="float32")
+    options = {"do_sample": False, "max_new_tokens": 12}
+    return [model.generate(each, **options)[0, each.shape[1] :].tolist() for each in prompts]
+
+if __name__ == "__main__":
+    tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
+    expected = expected_tokens([tokenizer(each, return_tensors="pt").input_ids for each in PROMPTS])
+    llm = vllm.LLM(
+        NAME, dtype="float32", max_model_len=32, max_num_seqs=1, max_num_batched_tokens=32,
+        gpu_memory_utilization=0.1, kv_cache_memory_bytes=1 << 26, enable_prefix_caching=False,
+        enforce_eager=True,
+    )
+    llm.collective_rpc("use_plain_torch")
+    greedy = vllm.SamplingParams(max_tokens=12, temperature=0)
+    found = [list(llm.generate(each, greedy)[0].outputs[0].token_ids) for each in PROMPTS]
+    with open("result.json", "w") as file:
+        json.dump([found, expected, llm.collective_rpc("moeroute_report")[0]], file)
+"""
+SERVED = {"taken": ["gate", "topk", "alignment", "combine"], "left": {}}
+
+
+def result_of(program, folder, **settings):
+    (folder / "main.py").write_text(program)
+    platform = None if torch.cuda.is_available() else HERE / "without_gpu"
+    folders = (platform, HERE, os.environ.get("PYTHONPATH"))
+    settings |= {
+        "PYTHONPATH": os.pathsep.join(str(each) for each in folders if each),
+        "MOEROUTE_VLLM": "1",
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "1",
+        "VLLM_CACHE_ROOT": str(folder),
+        "VLLM_NO_USAGE_STATS": "1",
+    }
+    command = [sys.executable, "main.py"]
+    subprocess.run(command, cwd=folder, env=os.environ | settings, check=True, timeout=900)
+    return json.loads((folder / "result.json").read_text())
 
 
 def test_a_model_generates_and_its_workers_answer_by_name(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(QWEN3))
-    (tmp_path / "main.py").write_text(PROGRAM)
-    platform = None if torch.cuda.is_available() else HERE / "without_gpu"
-    folders = (platform, HERE, os.environ.get("PYTHONPATH"))
-    settings = {
-        "PYTHONPATH": os.pathsep.join(str(each) for each in folders if each),
-        "MOEROUTE_VLLM": "local",
-        "VLLM_ENABLE_V1_MULTIPROCESSING": "1",
-        "VLLM_CACHE_ROOT": str(tmp_path),
-        "VLLM_NO_USAGE_STATS": "1",
-        "HF_HUB_OFFLINE": "1",
-    }
-    command = [sys.executable, "main.py"]
-    subprocess.run(command, cwd=tmp_path, env=os.environ | settings, check=True, timeout=900)
-    served = {"taken": ["gate", "topk", "alignment", "combine"], "left": {}}
-    assert json.loads((tmp_path / "result.json").read_text()) == [
+    assert result_of(PROGRAM, tmp_path, HF_HUB_OFFLINE="1") == [
         2,
         [None],
-        [{f"model.layers.{layer}.mlp.experts": served for layer in range(2)}],
+        [{f"model.layers.{layer}.mlp.experts": SERVED for layer in range(2)}],
     ]
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs the CPU's test platform")
+def test_a_pretrained_model_generates_transformers_tokens(tmp_path):
+    """It downloads 2.7 GB."""
+    found, expected, report = result_of(GRANITE, tmp_path)
+    assert found == expected
+    assert sum(map(len, found)) > 24
+    assert list(report.values()) == [SERVED] * 24
