@@ -96,7 +96,7 @@ def test_a_split_model_has_the_logits_of_a_whole_one(deployment, attentions, opt
     assert ffn.ask("fused_sums") == len(report)
     has_gate = "gate_on_attention" not in options
     for layer in report.values():
-        assert layer["taken"] == ["gate"] * has_gate + ["topk", "alignment"]
+        assert layer["taken"] == ["gate"] * has_gate + ["topk", "alignment", "combine"]
         assert "why_local" not in layer
         by_lanes = layer["lanes"]["served"] + layer["lanes"]["in_line"]
         if HAS_GPU and has_gate and "enable_dbo" not in options:
@@ -122,7 +122,7 @@ def test_two_ffn_workers_share_the_experts(deployment, expert_parallel):
     assert_like_stock(generate(attentions), stock)
     for ffn in ffns:
         for layer in ffn.ask("moeroute_report").values():
-            assert layer["taken"] == ["gate", "topk", "alignment"]
+            assert layer["taken"] == ["gate", "topk", "alignment", "combine"]
 
 
 @kills
@@ -168,7 +168,10 @@ def test_workers_on_two_nodes_keep_afd_plugins_transport(deployment):
     for each in (ffn, attention):
         assert sum("leaves the tokens to NCCL" in line for line in each.log) == 1
     for layer in ffn.ask("moeroute_report").values():
-        assert (layer["taken"], "lanes" in layer) == (["gate", "topk", "alignment"], False)
+        assert (layer["taken"], "lanes" in layer) == (
+            ["gate", "topk", "alignment", "combine"],
+            False,
+        )
 
 
 def run(deployment, *arguments, **settings):

@@ -169,7 +169,7 @@ def test_its_commands_run(lines, folder, request):
         assert len(report) == 2
         for layer in report.values():
             if mode[1] == "local":
-                assert layer["taken"] == ["gate", "topk", "alignment"]
+                assert layer["taken"] == ["gate", "topk", "alignment", "combine"]
             else:
                 assert layer["lanes"]["served"] > 0
     if "MOEROUTE_AFD" in text:

@@ -49,6 +49,8 @@ def block_of(path, experts):
 
 @pytest.mark.parametrize("path", BLOCKS)
 def test_a_models_own_gate_is_in_the_one_call(model, calls, path):
+    if (vllm.__version__, path) == ("0.26.0", "glm4_moe.Glm4MoE"):
+        pytest.skip("needs a later vLLM, whose GLM has one of vLLM's linear layers for a gate")
     local, hidden, options = (
         model("local"),
         torch.randn(9, 128),
