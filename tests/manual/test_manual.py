@@ -168,7 +168,7 @@ def test_its_commands_run(lines, folder, request):
         (report,) = post(ports["8000"], "/collective_rpc", method="moeroute_report")["results"]
         assert len(report) == 2
         for layer in report.values():
-            if mode[1] == "local":
+            if mode[1] == "1":
                 assert layer["taken"] == ["gate", "topk", "alignment", "combine"]
             else:
                 assert layer["lanes"]["served"] > 0
