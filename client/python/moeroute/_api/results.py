@@ -57,8 +57,8 @@ class Quantized(NamedTuple):
 
 
 class Permuted(NamedTuple):
-    rows: Array | None
-    scales: Array | None
+    rows: Array  # None without hidden states.
+    scales: Array  # None unless the rows are FP8.
     row_of_route: Array
     expert_of_row: Array
     expert_ends: Array

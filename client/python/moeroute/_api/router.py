@@ -64,7 +64,8 @@ class ScaleOptions(TypedDict, total=False):
     out: Out
 
 
-class PermuteOptions(Options, ScaleOptions, total=False):
+class PermuteOptions(ScaleOptions, total=False):
+    live_rows: Array | None
     scales: Array | None
     expert_map: Array | None
     num_local_experts: int

@@ -126,7 +126,7 @@ class Layer:
         stage: str,
         ours: Callable[[], Result],
         stock: Callable[[], Result],
-        same: Callable[[Result, Result], Tensor],
+        same: Callable[..., Tensor],
     ) -> Result:
         return ours() if self.takes(stage) else stock()
 

@@ -36,7 +36,8 @@ def permuted(ours: Permuted, theirs: Permuted) -> Tensor:
         return each.rows.view(torch.uint8)[rows], each.scales.T[rows].view(torch.int32), experts
 
     same = [(a == b).all(1) for a, b in zip(by_route(ours), by_route(theirs), strict=True)]
-    return (torch.stack(same).all(0) | ~kept).all()
+    verdict: Tensor = (torch.stack(same).all(0) | ~kept).all()
+    return verdict
 
 
 def ragged(ours: Ragged, theirs: Ragged) -> Tensor:

@@ -80,7 +80,7 @@ class ShadowLayer(LocalLayer):
         stage: str,
         ours: Callable[[], Result],
         stock: Callable[[], Result],
-        same: Callable[[Result, Result], Tensor],
+        same: Callable[..., Tensor],
     ) -> Result:
         theirs = stock()
         if self.takes(stage):

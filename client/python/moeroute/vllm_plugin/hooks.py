@@ -236,9 +236,9 @@ def _looking_up(stock: Callable[[str], Any]) -> Callable[[str], Any]:
     return look_up
 
 
-def _take_models_gate(block: torch.nn.Module, name: str, child: Any) -> None:
+def _take_models_gate(block: Any, name: str, child: Any) -> None:
     """torch calls this as each module gets a child. The gate's input will stand for its logits."""
-    if not (gate_name := own_gates.name_in(type(block))):
+    if not (gate_name := own_gates.name_in(block.__class__)):
         return
     children = {**block._modules, name: child}
     gate, spec = children.get(gate_name), getattr(children.get("experts"), "_moeroute_spec", None)
