@@ -1,6 +1,6 @@
 #include "client/dropped_plans.h"
 
-#include "transport/deadline.h"
+#include "kernels/interruption.h"
 
 namespace moeroute::client {
 namespace {
@@ -31,7 +31,7 @@ absl::Status DroppedPlans::Await() {
 
 void DroppedPlans::Work(const std::stop_token& stop) {
   const auto stopped = [&] { return stop.stop_requested(); };
-  const transport::Interruption on_stop(stopped);
+  const kernels::Interruption on_stop(stopped);
   v1::ReleasePlanRequest request;
   request.set_session_token(link_.token());
   std::unique_lock lock(mutex_);

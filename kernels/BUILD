@@ -19,7 +19,11 @@ cc_library(
 
 cc_library(
     name = "status",
-    hdrs = ["status.h"],
+    srcs = ["interruption.cc"],
+    hdrs = [
+        "interruption.h",
+        "status.h",
+    ],
     deps = ["@conda//:absl"],
 )
 

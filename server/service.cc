@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/runtime.h"
 #include "kernels/engine/tensor_memory.h"
+#include "kernels/interruption.h"
 #include "memory/cuda_ipc.h"
 #include "memory/cuda_vmm.h"
 #include "memory/host.h"
@@ -92,6 +93,8 @@ absl::Status Service::Run(Context context, kernels::Operator op, const v1::Call&
   RETURN_IF_ERROR(WhileWanted(
       context, [&] { return !executor->device.is_cuda() || turn.try_lock_for(kBetweenLooks); }));
   const Clock::time_point started = Clock::now();
+  const auto unwanted = [&] { return !WhileWanted(context, [] { return true; }).ok(); };
+  const kernels::Interruption on_cancel(unwanted);
   RETURN_IF_ERROR(executor->Run(op, plan.get(), {.allocate = in_response}));
   const Clock::time_point finished = Clock::now();
   metrics_.queue_seconds.Observe(Seconds(started - arrived));

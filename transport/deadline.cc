@@ -4,6 +4,7 @@
 #include <chrono>
 #include <utility>
 
+#include "kernels/interruption.h"
 #include "kernels/status.h"
 
 namespace moeroute::transport {
@@ -12,7 +13,6 @@ namespace {
 constexpr absl::Duration kSlice = absl::Milliseconds(20);
 
 thread_local Deadline* outermost = nullptr;
-thread_local const Interruption* interruption = nullptr;
 
 }  // namespace
 
@@ -34,7 +34,7 @@ absl::Status Deadline::Await(absl::Duration timeout, absl::FunctionRef<bool(absl
   while (true) {
     const auto before = std::chrono::steady_clock::now();
     const bool finished = done(std::min(Left(timeout), kSlice));
-    const bool interrupted = !finished && Interruption::Wanted();
+    const bool interrupted = !finished && kernels::Interruption::Wanted();
     outermost->spent_ += absl::FromChrono(std::chrono::steady_clock::now() - before);
     if (finished) return absl::OkStatus();
     if (interrupted) return absl::CancelledError("the wait was interrupted");
@@ -52,12 +52,5 @@ absl::StatusOr<std::unique_lock<std::timed_mutex>> Deadline::Lock(std::timed_mut
   }));
   return lock;
 }
-
-Interruption::Interruption(absl::FunctionRef<bool()> wanted)
-    : wanted_(wanted), outer_(std::exchange(interruption, this)) {}
-
-bool Interruption::Wanted() { return interruption != nullptr && interruption->wanted_(); }
-
-Interruption::~Interruption() { interruption = outer_; }
 
 }  // namespace moeroute::transport

@@ -31,20 +31,4 @@ class Deadline {
   absl::Duration spent_;
 };
 
-// While it lasts, this thread's waits ask `wanted` every few hundredths of a second, and end if it
-// says so. `wanted` must outlive it.
-class Interruption {
- public:
-  explicit Interruption(absl::FunctionRef<bool()> wanted);
-  Interruption(const Interruption&) = delete;
-  ~Interruption();
-
-  // Asks now, for a wait that does not go through a Deadline.
-  static bool Wanted();
-
- private:
-  absl::FunctionRef<bool()> wanted_;
-  const Interruption* outer_;
-};
-
 }  // namespace moeroute::transport

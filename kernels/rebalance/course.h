@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 
 #include "kernels/rebalance/layer.h"
@@ -13,11 +14,12 @@ class Course {
   Course(Layer layer, bool afresh);
 
   // Those that it cannot do without: into empty slots, and of experts that have no replica.
-  int32_t fewest_moves() const { return stops_.front().moves; }
+  int32_t fewest_moves() const { return first_.moves; }
 
-  // Gives each the placement at which it stops. They have `spare_moves` beyond their fewest, and
-  // spend them where each gains the most balance.
-  static void Finish(std::span<Course> courses, int64_t spare_moves);
+  // Gives each the placement at which it stops. They may have a limit on the moves beyond their
+  // fewest, and spend those where each gains the most balance. With a higher limit, no layer has
+  // less balance.
+  static void Finish(std::span<Course> courses, std::optional<int64_t> spare_moves);
 
   const Layer& layer() const { return layer_; }
 
@@ -27,18 +29,18 @@ class Course {
     int32_t moves;
     double balance;
   };
-  struct Leg {
-    double gain = 0;  // For each move.
-    size_t to = 0;
-  };
 
-  void MarkStop();
-  Leg BestLeg(int64_t spare_moves) const;
+  Stop Here() const;
+  // Marks a stop at each step. Returns whether the busiest rank ends below `enough`.
+  bool Search(double ceiling, double enough, bool recounts);
+  // Keeps the stops that are better than all those with no more moves, as far as they are worth it.
+  void Prune(double goal);
+  // The next stop that gains the most for each move.
+  std::pair<double, size_t> BestLeg(const Stop& from) const;
 
   Layer layer_;
-  std::vector<Stop> stops_;
-  size_t settled_ = 0;  // The first stop that keeps the rules of nodes and repeats.
-  size_t at_ = 0;
+  Stop first_;               // It may break the rules of nodes and repeats.
+  std::vector<Stop> stops_;  // These keep them.
 };
 
 }  // namespace moeroute::kernels::rebalance

@@ -10,7 +10,8 @@ Layer::Layer(const Sizes& sizes, std::span<const double> load, std::span<const i
       load_(load),
       original_(original),
       slots_(sizes.slots, kEmpty),
-      replicas_(sizes.experts) {
+      replicas_(sizes.experts),
+      shares_(sizes.experts) {
   for (int32_t slot = 0; slot < sizes.slots; ++slot) Put(slot, original[slot]);
 }
 
@@ -21,14 +22,21 @@ bool Layer::Holds(int32_t rank, int32_t expert) const {
 }
 
 void Layer::Put(int32_t slot, int32_t expert) {
-  if (slots_[slot] != kEmpty) --replicas_[slots_[slot]];
-  if (expert != kEmpty) ++replicas_[expert];
+  for (const auto [each, more] : {std::pair(slots_[slot], -1), {expert, 1}}) {
+    if (each != kEmpty) shares_[each] = load_[each] / std::max(replicas_[each] += more, 1);
+  }
   slots_[slot] = expert;
 }
 
 void Layer::Set(int32_t slot, int32_t expert) {
   changes_.push_back({slot, slots_[slot]});
   Put(slot, expert);
+}
+
+void Layer::SetAll(std::span<const int32_t> experts) {
+  for (int32_t slot = 0; slot < sizes_.slots; ++slot) {
+    if (slots_[slot] != experts[slot]) Set(slot, experts[slot]);
+  }
 }
 
 void Layer::Rewind(size_t kept) {
@@ -51,11 +59,18 @@ void Layer::KeepOldSlots() {
   }
 }
 
-std::vector<double> Layer::RankLoads() const {
+std::vector<double> Layer::Shares() const {
+  std::vector<double> shares(sizes_.slots);
+  std::ranges::transform(slots_, shares.begin(), [&](int32_t expert) { return shares_[expert]; });
+  return shares;
+}
+
+std::vector<double> Layer::RankLoads(std::span<const double> shares) const {
   std::vector<double> loads(sizes_.ranks);
-  const int32_t size = sizes_.slots_a_rank();
-  for (int32_t rank = 0, slot = 0; rank < sizes_.ranks; ++rank) {
-    for (int32_t i = 0; i < size; ++i) loads[rank] += Share(slot++);
+  const size_t size = sizes_.slots_a_rank();
+  for (size_t rank = 0; rank < loads.size(); ++rank) {
+    const auto own = shares.subspan(rank * size, size);
+    loads[rank] = std::accumulate(own.begin(), own.end(), 0.0);
   }
   return loads;
 }

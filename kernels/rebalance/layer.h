@@ -32,6 +32,8 @@ class Layer {
 
   const Sizes& sizes() const { return sizes_; }
   double load(int32_t expert) const { return load_[expert]; }
+  std::span<const double> loads() const { return load_; }
+  std::span<const int32_t> slots() const { return slots_; }
   int32_t replicas(int32_t expert) const { return replicas_[expert]; }
   int32_t operator[](int32_t slot) const { return slots_[slot]; }
   int32_t original(int32_t slot) const { return original_[slot]; }
@@ -39,14 +41,16 @@ class Layer {
   size_t changes() const { return changes_.size(); }
 
   void Set(int32_t slot, int32_t expert);
+  void SetAll(std::span<const int32_t> experts);
   // Takes back all changes after the first `kept`.
   void Rewind(size_t kept);
   // Puts each expert that its rank had before into its old slot, where its weights are.
   void KeepOldSlots();
 
   // These need every slot filled. Replicas share their expert's load evenly.
-  double Share(int32_t slot) const { return load_[slots_[slot]] / replicas_[slots_[slot]]; }
-  std::vector<double> RankLoads() const;
+  std::vector<double> Shares() const;  // By slot.
+  std::vector<double> RankLoads(std::span<const double> shares) const;
+  std::vector<double> RankLoads() const { return RankLoads(Shares()); }
   double Balance() const;
   int32_t Moves() const;
 
@@ -58,6 +62,7 @@ class Layer {
   std::span<const int32_t> original_;
   std::vector<int32_t> slots_;
   std::vector<int32_t> replicas_;
+  std::vector<double> shares_;   // Of each expert's replicas.
   std::vector<Change> changes_;  // Each with the expert that it replaced.
 };
 

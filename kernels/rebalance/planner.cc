@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/interruption.h"
 #include "kernels/pipeline.h"
 #include "kernels/rebalance/course.h"
 #include "kernels/status.h"
@@ -72,6 +73,7 @@ absl::Status RebalanceOnCpu(const Rebalance& op) {
   courses.reserve(op.load.rows());
   int64_t fewest = 0;
   for (int64_t row = 0; row < op.load.rows(); ++row) {
+    RETURN_IF_ERROR(Interruption::Check());
     Layer layer(sizes, std::span(load).subspan(row * sizes.experts, sizes.experts),
                 std::span(current).subspan(row * sizes.slots, sizes.slots));
     fewest += courses.emplace_back(std::move(layer), !op.current.given()).fewest_moves();
@@ -82,7 +84,7 @@ absl::Status RebalanceOnCpu(const Rebalance& op) {
         "max_moves must be at least the %d that fill every slot and give every expert one, got %d",
         fewest, most);
   }
-  Course::Finish(courses, most - fewest);
+  Course::Finish(courses, op.max_moves < 0 ? std::nullopt : std::optional(most - fewest));
   for (int64_t row = 0; row < op.load.rows(); ++row) Write(courses[row].layer(), row, op.out);
   return absl::OkStatus();
 }

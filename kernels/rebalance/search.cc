@@ -16,14 +16,15 @@ class Search {
       : layer_(layer),
         ceiling_(ceiling),
         size_(layer.sizes().slots_a_rank()),
-        loads_(layer.RankLoads()),
+        shares_(layer.Shares()),
+        loads_(layer.RankLoads(shares_)),
         busiest_(static_cast<int32_t>(std::ranges::max_element(loads_) - loads_.begin())),
         first_(busiest_ * size_ / layer.sizes().slots_a_node() * layer.sizes().slots_a_node()),
         end_(first_ + layer.sizes().slots_a_node()) {
     // Spread from its heaviest to its lightest.
     std::vector<std::pair<double, int32_t>> own;
     for (int32_t slot = busiest_ * size_; slot < (busiest_ + 1) * size_; ++slot)
-      own.emplace_back(-layer.Share(slot), slot);
+      own.emplace_back(-shares_[slot], slot);
     std::ranges::sort(own);
     const int32_t count = std::min(size_, kMostSlotsTried);
     for (int32_t i = 0; i < count; ++i) tried_.push_back(own[i * size_ / count].second);
@@ -31,10 +32,13 @@ class Search {
 
   bool IsOver() const { return loads_[busiest_] > ceiling_; }
 
-  double Excess() const {
-    double sum = 0;
-    for (const double load : loads_) sum += Excess(load);
-    return sum;
+  // Whether the layer has less excess than it had when this began.
+  bool HasGained() const {
+    const std::vector<double> now = layer_.RankLoads();
+    double gain = 0;
+    for (size_t rank = 0; rank < now.size(); ++rank)
+      gain += Excess(loads_[rank]) - Excess(now[rank]);
+    return gain > 0;
   }
 
   // The changes of the best candidate so far.
@@ -43,22 +47,22 @@ class Search {
   void TrySwaps() {
     std::vector<double> shares;
     shares.reserve(tried_.size());
-    for (const int32_t slot : tried_) shares.push_back(layer_.Share(slot));
+    for (const int32_t slot : tried_) shares.push_back(shares_[slot]);
     const std::vector<std::pair<double, int32_t>> others = ByLoad();
     for (size_t at = 0; at < others.size() && (at < kRanksTried || best_.empty()); ++at) {
       const int32_t rank = others[at].second;
       const double room = loads_[busiest_] - loads_[rank];
       for (int32_t slot = rank * size_; slot < (rank + 1) * size_; ++slot) {
-        const double share = layer_.Share(slot);
+        const double share = shares_[slot];
         for (size_t i = 0; i < tried_.size(); ++i) {
           const double shift = shares[i] - share;
           if (shift * (room - shift) <= 0) continue;  // Unless it is between 0 and `room`.
           const int32_t own = tried_[i];
-          const double worth =
-              (Gain(busiest_, -shift) + Gain(rank, shift)) / (Cost(own) + Cost(slot));
-          if (worth > worth_ && !layer_.Holds(rank, layer_[own]) &&
+          const double gain = Gain(busiest_, -shift) + Gain(rank, shift);
+          const double cost = Cost(own) + Cost(slot);
+          if (gain > worth_ * cost && !layer_.Holds(rank, layer_[own]) &&
               !layer_.Holds(busiest_, layer_[slot]))
-            Choose(worth, {{own, layer_[slot]}, {slot, layer_[own]}});
+            Choose(gain / cost, {{own, layer_[slot]}, {slot, layer_[own]}});
         }
       }
     }
@@ -67,29 +71,44 @@ class Search {
   // The gains are estimates, since a rank may hold both the expert that gains a replica and the one
   // that loses it.
   void TryRecounts() {
-    std::vector<double> with_more(layer_.sizes().experts);  // The gain on the ranks that hold it.
-    std::vector<double> with_fewer(with_more.size());
-    std::vector<int32_t> spares;
-    for (int32_t slot = first_; slot < end_; ++slot) {
-      with_more[layer_[slot]] += GainAt(slot, +1);
-      if (layer_.replicas(layer_[slot]) == 1) continue;
-      with_fewer[layer_[slot]] += GainAt(slot, -1);
-      spares.push_back(slot);
-    }
-    // Of the change of replicas, where the spare one's slot gets `share`.
-    const auto gain = [&](int32_t spare, int32_t expert, double share) {
-      return with_more[expert] + with_fewer[layer_[spare]] - GainAt(spare, -1) +
-             Gain(spare / size_, share - layer_.Share(spare));
+    struct Expert {
+      double share_with_more = 0;
+      double with_more = 0;  // The gain on the ranks that hold it.
+      double with_fewer = 0;
     };
-    const auto consider = [&](int32_t spare, int32_t expert) {
-      const int32_t rank = spare / size_;
-      const double worth = gain(spare, expert, ShareWith(expert, +1)) / Cost(spare);
-      if (worth > worth_ && !layer_.Holds(rank, expert)) Choose(worth, {{spare, expert}});
+    struct Spare {
+      int32_t slot;
+      double rest;  // Its rank's load without it.
+      double gain;  // Of emptying it, but for its rank's excess afterwards.
+    };
+    std::vector<Expert> experts(layer_.sizes().experts);
+    std::vector<Spare> spares;
+    for (int32_t slot = first_, rank = first_ / size_; slot < end_;
+         rank += ++slot == (rank + 1) * size_) {
+      Expert& expert = experts[layer_[slot]];
+      expert.share_with_more = ShareWith(layer_[slot], +1);
+      expert.with_more += Gain(rank, expert.share_with_more - shares_[slot]);
+      if (layer_.replicas(layer_[slot]) == 1) continue;
+      const double here = Gain(rank, ShareWith(layer_[slot], -1) - shares_[slot]);
+      expert.with_fewer += here;
+      spares.push_back({slot, loads_[rank] - shares_[slot], Excess(loads_[rank]) - here});
+    }
+    for (Spare& spare : spares) spare.gain += experts[layer_[spare.slot]].with_fewer;
+    // Of the change of replicas, where the spare one's slot gets `share`.
+    const auto gain = [&](const Spare& spare, int32_t expert, double share) {
+      return experts[expert].with_more + spare.gain - Excess(spare.rest + share);
+    };
+    const auto consider = [&](const Spare& spare, int32_t expert) {
+      const double gained = gain(spare, expert, experts[expert].share_with_more);
+      if (gained > worth_ * Cost(spare.slot) && !layer_.Holds(spare.slot / size_, expert))
+        Choose(gained / Cost(spare.slot), {{spare.slot, expert}});
     };
     for (const int32_t own : tried_) {
-      for (const int32_t spare : spares) consider(spare, layer_[own]);
-      for (int32_t slot = first_; layer_.replicas(layer_[own]) > 1 && slot < end_; ++slot)
-        consider(own, layer_[slot]);
+      for (const Spare& spare : spares) {
+        consider(spare, layer_[own]);
+        for (int32_t slot = first_; spare.slot == own && slot < end_; ++slot)
+          consider(spare, layer_[slot]);
+      }
     }
     if (!best_.empty()) return;
 
@@ -99,11 +118,12 @@ class Search {
     const int32_t rank = ByLoad().front().second;
     if (layer_.Holds(rank, hot)) return;
     for (int32_t slot = rank * size_; slot < rank * size_ + std::ssize(tried_); ++slot) {
-      for (const int32_t spare : spares) {
-        const double worth = gain(spare, hot, layer_.Share(slot)) +
-                             Gain(rank, ShareWith(hot, +1) - layer_.Share(slot));
-        if (worth > worth_ && layer_[spare] != hot && !layer_.Holds(spare / size_, layer_[slot]))
-          Choose(worth, {{spare, layer_[slot]}, {slot, hot}});
+      for (const Spare& spare : spares) {
+        const double worth = gain(spare, hot, shares_[slot]) +
+                             Gain(rank, experts[hot].share_with_more - shares_[slot]);
+        if (worth > worth_ && layer_[spare.slot] != hot &&
+            !layer_.Holds(spare.slot / size_, layer_[slot]))
+          Choose(worth, {{spare.slot, layer_[slot]}, {slot, hot}});
       }
     }
   }
@@ -130,9 +150,7 @@ class Search {
   double ShareWith(int32_t expert, int32_t more_replicas) const {
     return layer_.load(expert) / (layer_.replicas(expert) + more_replicas);
   }
-  double GainAt(int32_t slot, int32_t more_replicas) const {
-    return Gain(slot / size_, ShareWith(layer_[slot], more_replicas) - layer_.Share(slot));
-  }
+
   double Cost(int32_t slot) const {
     return layer_[slot] == layer_.original(slot) ? 1 : kCostOfAMovedSlot;
   }
@@ -143,7 +161,8 @@ class Search {
 
   const Layer& layer_;
   const double ceiling_;
-  const int32_t size_;  // Of a rank.
+  const int32_t size_;                // Of a rank.
+  const std::vector<double> shares_;  // By slot.
   const std::vector<double> loads_;
   const int32_t busiest_;
   const int32_t first_;  // The slots of its node.
@@ -173,7 +192,7 @@ bool Relieve(Layer& layer, double ceiling, bool recounts) {
     search.TryRecounts();
     const size_t before = layer.changes();
     for (const auto [slot, expert] : search.best()) layer.Set(slot, expert);
-    if (Search(layer, ceiling).Excess() < search.Excess()) return true;
+    if (search.HasGained()) return true;
     layer.Rewind(before);
   }
   for (const auto [slot, expert] : swap) layer.Set(slot, expert);

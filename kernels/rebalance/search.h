@@ -4,6 +4,8 @@
 
 namespace moeroute::kernels::rebalance {
 
+inline constexpr int kMostSteps = 512;  // Of one search.
+
 // The mean load of the busiest node's ranks. No change within the nodes takes every rank below it.
 double EvenLoad(const Layer& layer);
 

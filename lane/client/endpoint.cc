@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "kernels/engine/tensor_memory.h"
+#include "kernels/interruption.h"
 #include "memory/host.h"
 #include "memory/pinned.h"
 #include "transport/deadline.h"
@@ -13,7 +14,7 @@ namespace moeroute::lane {
 
 namespace {
 
-[[maybe_unused]] const auto kOnCtrlC = Timer::interrupted = transport::Interruption::Wanted;
+[[maybe_unused]] const auto kOnCtrlC = Timer::interrupted = kernels::Interruption::Wanted;
 
 absl::Status Describe(Failures::Cause cause, int64_t step) {
   const std::string name = absl::StrFormat("step %d, layer %d", step, cause.layer);

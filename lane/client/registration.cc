@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/interruption.h"
 #include "kernels/status.h"
 #include "lane/client/server_choice.h"
 
@@ -84,7 +85,7 @@ absl::Status Registration::Updated(const kernels::Plan& plan) {
 
 void Registration::Keep(const std::stop_token& stop) {
   const auto stopped = [&] { return stop.stop_requested(); };
-  const transport::Interruption on_stop(stopped);
+  const kernels::Interruption on_stop(stopped);
   std::condition_variable_any never;
   std::unique_lock lock(mutex_);
   while (!never.wait_for(lock, stop, kCheckInterval, stopped)) {

@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <exception>
 
-#include "transport/deadline.h"
+#include "kernels/interruption.h"
 
 namespace moeroute::python {
 
@@ -30,7 +30,7 @@ void RunWithoutGil(absl::FunctionRef<void()> body) {
     return raised.has_value();
   };
   {
-    const transport::Interruption on_signal(handle_signals);
+    const kernels::Interruption on_signal(handle_signals);
     const nanobind::gil_scoped_release released;
     body();
   }

@@ -28,8 +28,8 @@ nanobind::object CallPython(nanobind::handle function, Args&&... args) {
   }
 }
 
-// Signal handlers run while `body` waits for a server. What one raises ends the wait, and is
-// thrown.
+// Signal handlers run while `body` waits for a server, or computes for long. What one raises ends
+// that, and is thrown.
 void RunWithoutGil(absl::FunctionRef<void()> body);
 
 template <class Body>
