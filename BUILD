@@ -48,6 +48,7 @@ package_group(
 IN_THE_LIBRARY = [
     "//client",
     "//kernels/compare",
+    "//kernels/histogram",
     "//kernels/ragged",
     "//server",
 ]

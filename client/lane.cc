@@ -93,8 +93,9 @@ absl::StatusOr<Lane> Lane::Open(const Router& router, const std::vector<Plan<Rou
   ASSIGN_OR_RETURN(parts->memory,
                    lane::CreateSharedMemory(layout, options, remote->options().device_uuid, *link));
   ASSIGN_OR_RETURN(parts->owner, OpenOwner({std::move(layout), options, parts->memory}));
-  parts->registration = std::make_shared<lane::Registration>(lane::Registration::Details{
-      remote->address(), remote->options().timeout, parts->memory, kept, options});
+  parts->registration = std::make_shared<lane::Registration>(
+      lane::Registration::Details{remote->address(), remote->options().timeout, parts->memory, kept,
+                                  options, remote->options().model});
   parts->on_update = std::make_shared<client::PlanRunner::Watcher>(
       [registration = parts->registration,
        weak = std::weak_ptr(parts->owner)](const kernels::Plan& plan) {

@@ -59,11 +59,12 @@ void RemoteRouter::Close() {
 }
 
 absl::Status RemoteRouter::Call(Connection& connection, kernels::Operator& op, uint64_t plan_id,
-                                const std::string& device_uuid, Stream stream) {
+                                const std::string& device_uuid, Stream stream) const {
   v1::Call call;
   call.set_session_token(connection.link().token());
   call.set_device_uuid(device_uuid);
   call.set_plan_id(plan_id);
+  call.set_model(options_.model);
   return std::visit(
       [&](const auto& which) {
         return Exchange(MethodFor(which), connection, std::move(call), op, stream);

@@ -25,8 +25,8 @@ class RemoteRouter : public RouterRunner, public std::enable_shared_from_this<Re
   // FailedPrecondition after Close(), or in a forked child.
   absl::Status CheckOpen() const;
   // Runs a call that has been checked and has all its outputs.
-  static absl::Status Call(Connection& connection, kernels::Operator& op, uint64_t plan_id,
-                           const std::string& device_uuid, Stream stream);
+  absl::Status Call(Connection& connection, kernels::Operator& op, uint64_t plan_id,
+                    const std::string& device_uuid, Stream stream) const;
 
   const transport::Address& address() const { return address_; }
   const ConnectOptions& options() const { return options_; }

@@ -53,7 +53,7 @@ class RemotePlan : public PlanRunner {
     for (const Field& field : kernels::FieldsOf(op)) {
       if (id != 0 && field.role == kernels::Role::kConstant) field.tensor() = {};
     }
-    return RemoteRouter::Call(*connection, op, id, device_uuid, options.stream);
+    return router_->Call(*connection, op, id, device_uuid, options.stream);
   }
 
   absl::Status Update(Operator changes, Stream stream) override {

@@ -98,7 +98,8 @@ struct ConnectOptions {
   // The server's device for calls that have no tensor on one of its GPUs (default: its first),
   // and for lanes (default: see docs/lanes.md).
   std::string device_uuid;
-  Tls tls;  // For a server on TCP that has its own.
+  Tls tls;            // For a server on TCP that has its own.
+  std::string model;  // The name under which the server counts this router's load.
 };
 
 // Runs operators, here or in a server. Copies share one connection. Thread-safe.

@@ -107,10 +107,10 @@ absl::Status Lanes::Open(Session& session, const v1::OpenLaneRequest& request) {
     return Invalid("plan_ids must have at most %d plans, got %d", lane::kMaxPlans,
                    request.plan_ids_size());
   }
+  RETURN_IF_ERROR(Load::CheckModel("model", request.model()));
   lane::Layout::Plans plans;
   for (const uint64_t id : request.plan_ids()) {
     ASSIGN_OR_RETURN(plans.emplace_back(), session.plans.Find(id));
-    session.places.Set(id, std::ssize(plans) - 1);
   }
   ASSIGN_OR_RETURN(details.layout,
                    lane::Layout::Create(plans, request.max_tokens(), request.sources_size()));
@@ -119,15 +119,17 @@ absl::Status Lanes::Open(Session& session, const v1::OpenLaneRequest& request) {
     lane::Poller& poller = PollerFor(details.gpu);
     // Making a table of counters on a GPU must not wait for a resident kernel.
     const auto borrowed = details.gpu != nullptr ? details.gpu->Borrow() : nullptr;
+    const Device device = details.gpu != nullptr ? details.gpu->device : Device::Cpu();
+    std::vector<std::shared_ptr<Load::Counter>> counters;
     for (const std::shared_ptr<kernels::Plan>& plan : plans) {
-      details.tallies.push_back(
-          metrics_.load.For(std::get<Route>(plan->Prototype()), std::ssize(details.tallies),
-                            details.gpu != nullptr ? details.gpu->device : Device::Cpu(), &poller));
+      counters.push_back(
+          metrics_.load.ForLane(request.model(), *plan, std::ssize(counters), device));
+      details.tallies.push_back(Load::TallyOf(counters.back()));
     }
     ASSIGN_OR_RETURN(auto lane, lane::ServedLane::Open(std::move(details)));
     for (size_t place = 0; place < plans.size(); ++place) {
-      lane->Hold(metrics_.load.Follow(std::get<Route>(plans[place]->Prototype()),
-                                      static_cast<int64_t>(place), lane->Ledger(place)));
+      if (counters[place] != nullptr) metrics_.load.Follow(*counters[place], lane->Ledger(place));
+      lane->Hold(std::move(counters[place]));
     }
     return poller.Serve(sessions_.reaper().Adopt(std::move(lane)));
   };

@@ -4,7 +4,9 @@
 
 #include <condition_variable>
 #include <ranges>
+#include <set>
 
+#include "kernels/checker.h"
 #include "kernels/cuda/runtime.h"
 #include "kernels/engine/tensor_memory.h"
 #include "kernels/size_limits.h"
@@ -15,12 +17,11 @@ namespace {
 
 using lane::Tally;
 
-constexpr size_t kMaxTables = 2048;
+constexpr size_t kMaxLayerLoads = 2048;
+constexpr size_t kMaxModelBytes = 256;
+constexpr size_t kMostPlacementsOfCalls = 8;  // For a layer, at once.
 constexpr std::chrono::minutes kPeriod(1);
-
-int64_t LayerOf(const Route& route, int64_t default_layer) {
-  return route.layer == -1 ? default_layer : route.layer;
-}
+constexpr int kPeriodsUntilForgotten = 15;
 
 // With its placement in host memory.
 absl::StatusOr<Route> OnHost(Route route, const Executor& executor) {
@@ -31,66 +32,136 @@ absl::StatusOr<Route> OnHost(Route route, const Executor& executor) {
   return route;
 }
 
+absl::Status CheckReport(const v1::ReportLoadRequest::Layer& layer, kernels::Checker& check) {
+  const int experts = layer.load_size();
+  const int slots = layer.physical_to_logical_map_size();
+  check.Range("layers.layer", layer.layer(), -1, kMaxLayers - 1);
+  check.Range("the length of layers.load", experts, 1, kMaxExperts);
+  check.Range("layers.topk", layer.topk(), 1, experts);
+  check.Range("the length of layers.physical_to_logical_map", slots, 0, kMaxExperts);
+  check.Range("the length of layers.rank_load", layer.rank_load_size(), 0, kMaxExperts);
+  for (const int32_t expert : layer.physical_to_logical_map())
+    check.Range("layers.physical_to_logical_map", expert, -1, experts - 1);
+  return check.status();
+}
+
 }  // namespace
 
-absl::StatusOr<Tensor> Load::NewTable(int64_t experts, Device device) {
-  if (device.is_cuda() && !windows_.contains(device.cuda_ordinal)) {
-    Window window;
-    ASSIGN_OR_RETURN(window.stream, kernels::NewStream(device));
-    void* pinned = nullptr;
-    RETURN_IF_ERROR(kernels::OnDevice(device, [&] {
-      return kernels::CudaStatus(
-          cudaMallocHost(&pinned, (Tally::kExperts + kMaxExperts) * sizeof(uint64_t)),
-          "pinning host memory");
-    }));
-    window.pinned = {pinned, [device](void* done) {
-                       const kernels::DeviceScope scope(device);
-                       cudaFreeHost(done);
-                     }};
-    windows_.emplace(device.cuda_ordinal, std::move(window));
+class Load::Counter {
+ public:
+  Key key;
+  Arrangement arrangement;
+  CounterPool::Table table;
+  Tally tally;
+  const kernels::Plan* plan = nullptr;  // A lane's.
+  const lane::Word<uint64_t>* ledger = nullptr;
+  std::vector<uint64_t> ledger_seen;
+};
+
+absl::Status Load::CheckModel(std::string_view field, const std::string& model) {
+  if (model.size() <= kMaxModelBytes) return absl::OkStatus();
+  return Invalid("%s must have at most %d bytes, got %d", field, kMaxModelBytes, model.size());
+}
+
+LayerLoad* Load::LoadOf(const Key& key) {
+  if (layers_.size() == kMaxLayerLoads && !layers_.contains(key)) return nullptr;
+  const auto [found, is_new] = layers_.try_emplace(key, key.experts);
+  if (is_new && layers_.size() == kMaxLayerLoads)
+    spdlog::warn("load is counted for {} layers, and for no more until some end", kMaxLayerLoads);
+  return &found->second;
+}
+
+void Load::Collect(Counter& counter) {
+  std::vector<uint64_t> gained = pool_.Gained(counter.table);
+  aligned_routes_ += gained[Tally::kAlignedRoutes];
+  aligned_slots_ += gained[Tally::kAlignedSlots];
+  const std::span by_id = std::span(gained).subspan(Tally::kExperts);
+  for (size_t id = 0; id < counter.ledger_seen.size(); ++id) {
+    const uint64_t now = counter.ledger[id].Load();
+    by_id[id] += now - std::exchange(counter.ledger_seen[id], now);
   }
-  const std::vector<uint64_t> zeros(Tally::kExperts + experts);
-  ASSIGN_OR_RETURN(Tensor table,
-                   kernels::Allocate(Tensor::Vector(DType::kInt64, std::ssize(zeros)), device));
-  RETURN_IF_ERROR(kernels::WriteBytes(zeros.data(), table.span_bytes(), table.data, device));
-  return table;
+  layers_.at(counter.key).Add(counter.arrangement.Fold(by_id));
 }
 
-uint64_t* Load::CountersFor(const Key& key) {
+void Load::Place(const Key& key, const Arrangement& arrangement) {
+  for (auto [each, end] = counters_.equal_range(key); each != end; ++each) Collect(*each->second);
+  layers_.at(key).Place(arrangement);
+}
+
+std::shared_ptr<Load::Counter> Load::Open(const Key& key, const Route& route, Device device,
+                                          const kernels::Plan* plan) {
+  if (!on_ || route.layer == Route::kUncounted) return nullptr;
+  const int32_t ids = kernels::Narrow(kernels::CountedIds(route));
+  auto counter = std::make_unique<Counter>(key, Arrangement::Of(route));
   const std::lock_guard lock(mutex_);
-  if (!on_) return nullptr;
-  if (const auto found = tables_.find(key); found != tables_.end())
-    return found->second.as<uint64_t>();
-  if (tables_.size() == kMaxTables) return nullptr;
-  const absl::StatusOr<Tensor> table = NewTable(std::get<1>(key), {std::get<2>(key)});
-  if (!table.ok()) return nullptr;
-  if (tables_.size() + 1 == kMaxTables)
-    spdlog::warn("load is counted for {} kinds of layer, and will be for no more", kMaxTables);
-  recent_.try_emplace({std::get<0>(key), std::get<1>(key)});
-  return tables_.emplace(key, *table).first->second.as<uint64_t>();
+  if (LoadOf(key) == nullptr) return nullptr;
+  std::optional table = pool_.Take(Tally::kExperts + ids, device);
+  if (!table) return nullptr;
+  counter->table = *std::move(table);
+  counter->tally = {.counters = counter->table.counters(),
+                    .experts = ids,
+                    .aligns_every_id = ids > 0 && (!route.expert_map.given() || route.map_after)};
+  counter->plan = plan;
+  Place(key, counter->arrangement);
+  const auto entry = counters_.emplace(key, counter.get());
+  return {counter.release(), [this, entry](Counter* done) {
+            const std::unique_ptr<Counter> owned(done);
+            const std::lock_guard ending(mutex_);
+            Collect(*done);
+            pool_.GiveBack(std::move(done->table));
+            counters_.erase(entry);
+          }};
 }
 
-Tally Load::For(const Route& route, int64_t default_layer, Device device, const void* counter) {
-  if (route.layer == Route::kUncounted) return {};
-  const int64_t layer = LayerOf(route, default_layer);
-  const int64_t experts = kernels::CountedIds(route);
-  uint64_t* const counters =
-      CountersFor({layer, experts, device.cuda_ordinal, device.is_cuda() ? nullptr : counter});
-  Rearrange(route, default_layer);
-  return {.counters = counters,
-          .experts = kernels::Narrow(experts),
-          .aligns_every_id = experts > 0 && (!route.expert_map.given() || route.map_after)};
+std::shared_ptr<Load::Counter> Load::ForLane(const std::string& model, kernels::Plan& plan,
+                                             int64_t place, Device device) {
+  const Route route = std::get<Route>(plan.Prototype());
+  const int64_t layer = route.layer == -1 ? place : route.layer;
+  return Open({model, layer, route.config.num_experts, route.config.topk}, route, device, &plan);
 }
 
-std::shared_ptr<void> Load::Follow(const Route& route, int64_t default_layer,
-                                   const lane::Word<uint64_t>* ledger) {
-  const Kind kind = {LayerOf(route, default_layer), kernels::CountedIds(route)};
+Tally Load::TallyOf(const std::shared_ptr<Counter>& counter) {
+  return counter != nullptr ? counter->tally : Tally();
+}
+
+void Load::Follow(Counter& counter, const lane::Word<uint64_t>* ledger) {
   const std::lock_guard lock(mutex_);
-  if (!recent_.contains(kind)) return nullptr;
-  return ledgers_.try_emplace(kind, kind.second).first->second.Follow(ledger);
+  counter.ledger = ledger;
+  for (int32_t id = 0; id < counter.tally.experts; ++id)
+    counter.ledger_seen.push_back(ledger[id].Load());
 }
 
-void Load::Count(const kernels::Operator& op, kernels::Plan* plan, const Executor& executor) {
+void Load::Rearrange(kernels::Plan& plan) {
+  const kernels::Operator op = plan.Prototype();
+  if (!std::holds_alternative<Route>(op)) return;
+  const Arrangement arrangement = Arrangement::Of(std::get<Route>(op));
+  const std::lock_guard lock(mutex_);
+  for (const auto& [key, counter] : counters_) {
+    if (counter->plan != &plan || counter->arrangement == arrangement) continue;
+    Place(key, arrangement);
+    counter->arrangement = arrangement;
+  }
+}
+
+std::shared_ptr<Load::Counter> Load::ForCall(const Key& key, const Route& route, Device device) {
+  const Arrangement arrangement = Arrangement::Of(route);
+  const int64_t ids = kernels::CountedIds(route);
+  const std::lock_guard lock(calls_mutex_);
+  const auto [first, end] = of_calls_.equal_range(key);
+  for (const auto& [same, counter] : std::ranges::subrange(first, end)) {
+    if (counter->table.memory.device == device && counter->tally.experts == ids &&
+        counter->arrangement == arrangement) {
+      return counter;
+    }
+  }
+  if (of_calls_.count(key) == kMostPlacementsOfCalls) of_calls_.erase(first);
+  std::shared_ptr<Counter> counter = Open(key, route, device, nullptr);
+  if (counter != nullptr) of_calls_.emplace(key, counter);
+  return counter;
+}
+
+void Load::Count(const std::string& model, const kernels::Operator& op, kernels::Plan* plan,
+                 const Executor& executor) {
   Route route;
   if (const auto* align = std::get_if<AlignBlockSize>(&op)) {
     // It has no experts, so of its ids only the number is used.
@@ -105,13 +176,17 @@ void Load::Count(const kernels::Operator& op, kernels::Plan* plan, const Executo
     route = *known;
     route.out = whole->out;
   }
-  if (route.out.ids.size() == 0) return;
+  if (route.out.ids.size() == 0 || !on_ || route.layer == Route::kUncounted) return;
   const Device device = route.out.ids.device;
   if (route.out.sorted_token_ids.device != device || route.out.num_tokens_post_pad.device != device)
     route.out.num_tokens_post_pad = {};  // One device cannot count them all.
-  const Tally tally = For(route, -1, device, this).WithOutputs(route.out);
+  const std::shared_ptr<Counter> counter =
+      ForCall({model, route.layer, route.config.num_experts, route.config.topk}, route, device);
+  if (counter == nullptr) return;
+  Tally tally = counter->tally.WithOutputs(route.out);
+  tally.aligns_every_id = tally.experts > 0 && (!route.expert_map.given() || route.map_after);
   if (!device.is_cuda()) {
-    const std::lock_guard lock(counting_mutex_);
+    const std::lock_guard lock(calls_mutex_);
     return tally.Count(0, 1);
   }
   const std::shared_ptr<CUstream_st> stream = executor.Borrow();
@@ -120,68 +195,46 @@ void Load::Count(const kernels::Operator& op, kernels::Plan* plan, const Executo
   cudaStreamSynchronize(stream.get());
 }
 
-absl::StatusOr<uint64_t*> Load::Fetch(const Tensor& table) {
-  if (!table.device.is_cuda()) return table.as<uint64_t>();
-  std::unique_lock lock(mutex_);
-  const Window& window = windows_.at(table.device.cuda_ordinal);
-  lock.unlock();
-  const Tensor copy = kernels::DenseAt(table, window.pinned.get(), Device::Cpu());
-  RETURN_IF_ERROR(kernels::Copy(table, copy, window.stream.get()));
-  RETURN_IF_ERROR(kernels::Synchronize(table.device, window.stream.get()));
-  return copy.as<uint64_t>();
-}
-
-std::vector<uint64_t> Load::Total(const Kind& kind) {
-  const auto [layer, experts] = kind;
-  std::unique_lock lock(mutex_);
-  const std::map<Key, Tensor> tables(tables_.lower_bound({layer, experts, -1, nullptr}),
-                                     tables_.lower_bound({layer, experts + 1, -1, nullptr}));
-  lock.unlock();
-  std::vector<uint64_t> total(Tally::kExperts + experts);
-  bool whole = true;
-  for (const auto& [key, table] : tables) {
-    const absl::StatusOr<uint64_t*> counters = Fetch(table);
-    whole &= counters.ok();
-    for (size_t i = 0; counters.ok() && i < total.size(); ++i)
-      total[i] += std::atomic_ref((*counters)[i]).load();
-  }
-  lock.lock();
-  if (const auto found = ledgers_.find(kind); found != ledgers_.end())
-    found->second.AddTo(std::span(total).subspan(Tally::kExperts));
-  if (whole) recent_.at(kind).Advance(std::span(total).subspan(Tally::kExperts));
-  return total;
-}
-
-std::vector<Load::Kind> Load::Kinds() {
+absl::Status Load::Add(const v1::ReportLoadRequest& report) {
+  RETURN_IF_ERROR(CheckModel("model", report.model()));
+  kernels::Checker check(kernels::Checker::Tables::kTrust);
+  check.Range("the length of layers", report.layers_size(), 0, kMaxLayers);
+  for (const auto& layer : report.layers()) RETURN_IF_ERROR(CheckReport(layer, check));
   const std::lock_guard lock(mutex_);
-  const auto kinds = std::views::keys(recent_);
-  return {kinds.begin(), kinds.end()};
-}
-
-void Load::Rearrange(const Route& route, int64_t default_layer) {
-  Rearrange({LayerOf(route, default_layer), kernels::CountedIds(route)}, Arrangement::Of(route));
-}
-
-void Load::Rearrange(const Kind& kind, Arrangement arrangement) {
-  std::unique_lock lock(mutex_);
-  const auto found = recent_.find(kind);
-  if (found == recent_.end() || found->second.arrangement() == arrangement) return;
-  if (found->second.arrangement().expert_of.empty())
-    return found->second.Rearrange(std::move(arrangement));
-  lock.unlock();
-  const std::lock_guard reading(reading_mutex_);
-  Total(kind);
-  lock.lock();
-  found->second.Rearrange(std::move(arrangement));
+  const auto key_of = [&](const v1::ReportLoadRequest::Layer& layer) {
+    return Key{report.model(), layer.layer(), layer.load_size(), layer.topk()};
+  };
+  for (const auto& layer : report.layers()) {
+    if (LoadOf(key_of(layer)) != nullptr) continue;
+    return absl::ResourceExhaustedError(
+        absl::StrFormat("a server counts the load of at most %d layers", kMaxLayerLoads));
+  }
+  for (const auto& layer : report.layers()) {
+    const auto& slots = layer.physical_to_logical_map();
+    Arrangement arrangement = {
+        {slots.begin(), slots.end()}, layer.load_size(), layer.rank_load_size()};
+    for (int expert = 0; slots.empty() && expert < layer.load_size(); ++expert)
+      arrangement.expert_of.push_back(expert);
+    LayerLoad& load = layers_.at(key_of(layer));
+    load.Place(arrangement);
+    load.Add({{layer.load().begin(), layer.load().end()},
+              {layer.rank_load().begin(), layer.rank_load().end()}});
+  }
+  return absl::OkStatus();
 }
 
 void Load::EndPeriod() {
-  const std::lock_guard reading(reading_mutex_);
-  for (const Kind& kind : Kinds()) {
-    Total(kind);
-    const std::lock_guard lock(mutex_);
-    recent_.at(kind).EndPeriod();
+  {
+    const std::lock_guard lock(calls_mutex_);
+    of_calls_.clear();
   }
+  const std::lock_guard lock(mutex_);
+  for (const auto& [key, counter] : counters_) Collect(*counter);
+  for (auto& [key, load] : layers_) load.EndPeriod(std::chrono::seconds(kPeriod).count());
+  period_began_ = Clock::now();
+  std::erase_if(layers_, [&](const auto& each) {
+    return each.second.idle_periods() >= kPeriodsUntilForgotten && !counters_.contains(each.first);
+  });
 }
 
 void Load::EndPeriods(const std::stop_token& stop) {
@@ -192,17 +245,24 @@ void Load::EndPeriods(const std::stop_token& stop) {
 }
 
 void Load::Read(v1::GetActivityResponse& activity) {
-  const std::lock_guard reading(reading_mutex_);
-  for (const Kind& kind : Kinds()) {
-    const std::vector<uint64_t> total = Total(kind);
-    activity.set_aligned_routes(activity.aligned_routes() + total[Tally::kAlignedRoutes]);
-    activity.set_aligned_slots(activity.aligned_slots() + total[Tally::kAlignedSlots]);
-    if (kind.second == 0) continue;
+  const std::lock_guard lock(mutex_);
+  for (const auto& [key, counter] : counters_) Collect(*counter);
+  activity.set_aligned_routes(aligned_routes_);
+  activity.set_aligned_slots(aligned_slots_);
+  // Models without a name are told apart by their expert counts, and failing that by their top-k.
+  std::map<int64_t, std::set<int64_t>> unnamed;
+  for (const auto& [key, load] : layers_) {
+    if (key.model.empty()) unnamed[key.experts].insert(key.topk);
+  }
+  const auto seconds = std::chrono::ceil<std::chrono::seconds>(Clock::now() - period_began_);
+  for (const auto& [key, load] : layers_) {
+    if (key.experts == 0) continue;
     v1::GetActivityResponse::Layer& layer = *activity.add_layers();
-    layer.set_layer(kind.first);
-    layer.mutable_load()->Assign(total.begin() + Tally::kExperts, total.end());
-    const std::lock_guard lock(mutex_);
-    recent_.at(kind).Describe(layer);
+    const bool needs_name = key.model.empty() && unnamed[key.experts].size() > 1;
+    layer.set_model(needs_name ? absl::StrCat("top-", key.topk) : key.model);
+    layer.set_layer(key.layer);
+    layer.set_topk(key.topk);
+    load.Describe(seconds.count(), layer);
   }
 }
 

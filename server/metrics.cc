@@ -1,7 +1,6 @@
 #include "server/metrics.h"
 
 #include <absl/strings/str_cat.h>
-#include <absl/time/clock.h>
 #include <prometheus/exposer.h>
 
 #include <algorithm>
@@ -26,7 +25,7 @@ prometheus::Histogram& Seconds(Registry& registry, std::string_view name, const 
 }
 
 // The largest over the mean.
-double Imbalance(const std::vector<uint64_t>& load) {
+double Imbalance(const google::protobuf::RepeatedField<uint64_t>& load) {
   const uint64_t total = std::reduce(load.begin(), load.end());
   return total == 0 ? 1
                     : static_cast<double>(std::ranges::max(load) * load.size()) /
@@ -57,7 +56,6 @@ class Readings : public prometheus::Collectable {
 
  private:
   void AddLoad(Registry& now) const {
-    const std::lock_guard lock(mutex_);
     v1::GetActivityResponse activity;
     load_.Read(activity);
     const auto set = [](auto& family, const prometheus::Labels& labels, uint64_t value) {
@@ -69,24 +67,24 @@ class Readings : public prometheus::Collectable {
         {}, activity.aligned_slots());
     auto& routes =
         Family(BuildCounter(), now, "layer_routes_total", "Routes to a layer's experts.");
-    auto& imbalance =
-        Family(BuildGauge(), now, "layer_imbalance",
-               "The busiest expert's routes over the mean, in the last minute or two.");
-    auto& each = Family(BuildCounter(), now, "expert_routes_total", "Routes to one expert.");
+    auto& imbalance = Family(BuildGauge(), now, "layer_imbalance",
+                             "The busiest expert's recent routes over the mean.");
+    auto& each =
+        Family(BuildCounter(), now, "expert_routes_total", "Routes to one logical expert.");
     auto& balance = Family(BuildGauge(), now, "layer_rank_balance",
                            "The mean rank's recent routes over the busiest's.");
     auto& of_expert =
         Family(BuildGauge(), now, "recent_expert_routes", "Recent routes to one logical expert.");
     auto& of_rank = Family(BuildGauge(), now, "recent_rank_routes", "Recent routes to one rank.");
     for (const v1::GetActivityResponse::Layer& layer : activity.layers()) {
-      const prometheus::Labels labels = {
+      prometheus::Labels labels = {
           {"layer", layer.layer() < 0 ? "none" : absl::StrCat(layer.layer())},
           {"experts", absl::StrCat(layer.load_size())}};
+      if (!layer.model().empty()) labels["model"] = layer.model();
       set(routes, labels, std::reduce(layer.load().begin(), layer.load().end()));
-      imbalance.Add(labels).Set(RecentImbalance(layer));
+      imbalance.Add(labels).Set(Imbalance(layer.recent_load()));
       if (!layer.recent_rank_load().empty())
-        balance.Add(labels).Set(
-            1 / Imbalance({layer.recent_rank_load().begin(), layer.recent_rank_load().end()}));
+        balance.Add(labels).Set(1 / Imbalance(layer.recent_rank_load()));
       const auto set_each = [&](auto& family, const std::string& label, const auto& counts) {
         prometheus::Labels own = labels;
         for (int i = 0; by_expert_ && i < counts.size(); ++i) {
@@ -100,24 +98,6 @@ class Readings : public prometheus::Collectable {
     }
   }
 
-  // From the totals alone, Prometheus could not tell that the busiest expert has changed.
-  double RecentImbalance(const v1::GetActivityResponse::Layer& layer) const {
-    std::vector<uint64_t> load(layer.load().begin(), layer.load().end());
-    History& history = histories_[{layer.layer(), load.size()}];
-    if (absl::Now() - history.newer_at > absl::Minutes(1))
-      history = {history.newer, load, absl::Now()};
-    for (size_t i = 0; i < history.older.size(); ++i) load[i] -= history.older[i];
-    return Imbalance(load);
-  }
-
-  struct History {
-    std::vector<uint64_t> older;
-    std::vector<uint64_t> newer;
-    absl::Time newer_at;
-  };
-
-  mutable std::mutex mutex_;
-  mutable std::map<std::pair<int64_t, size_t>, History> histories_;
   bool by_expert_;
   Load& load_;
   const Totals& totals_;

@@ -188,7 +188,7 @@ absl::Status Server::RunOperator(kernels::Operator& op) {
     return kernels::Allocate(shape, home);
   };
   RETURN_IF_ERROR(executor->Run(op, nullptr, {.allocate = beside_inputs}));
-  parts_->metrics.load.Count(op, nullptr, *executor);
+  parts_->metrics.load.Count("", op, nullptr, *executor);
   return absl::OkStatus();
 }
 

@@ -57,6 +57,7 @@ absl::Status Service::Run(Context context, kernels::Operator op, const v1::Call&
                           const transport::Message& request, transport::Message& response,
                           std::string& device_uuid) {
   const Clock::time_point arrived = Clock::now();
+  RETURN_IF_ERROR(Load::CheckModel("call.model", call.model()));
   std::shared_ptr<Session> session;
   std::vector<Quota::Lease> leases;
   if (call.session_token().empty()) {
@@ -100,7 +101,7 @@ absl::Status Service::Run(Context context, kernels::Operator op, const v1::Call&
   metrics_.queue_seconds.Observe(Seconds(started - arrived));
   metrics_.run_seconds.Observe(Seconds(finished - started));
   if (session != nullptr) session->traffic->Add(finished - arrived);
-  metrics_.load.Count(op, plan.get(), *executor);
+  metrics_.load.Count(call.model(), op, plan.get(), *executor);
   return absl::OkStatus();
 }
 
@@ -197,16 +198,13 @@ absl::Status Service::Handle(Context context, const v1::UpdatePlanRequest& reque
   for (const Executor& each : executors_.all())
     streams[each.device.cuda_ordinal] = borrowed.emplace_back(each.Borrow()).get();
   RETURN_IF_ERROR(plan->Update(std::move(op), executor->stream.get(), streams));
-  const kernels::Operator updated = plan->Prototype();
-  if (const auto* route = std::get_if<moeroute::Route>(&updated))
-    metrics_.load.Rearrange(*route, session->places.Of(request.plan_id()));
+  metrics_.load.Rearrange(*plan);
   return absl::OkStatus();
 }
 
 absl::Status Service::Handle(Context context, const v1::ReleasePlanRequest& request,
                              v1::ReleasePlanResponse& /*response*/) {
   ASSIGN_OR_RETURN(const auto session, SessionOf(context, request.session_token()));
-  session->places.Forget(request.plan_id());
   return session->plans.Remove(request.plan_id()).status();
 }
 
@@ -214,6 +212,12 @@ absl::Status Service::Handle(Context context, const v1::OpenLaneRequest& request
                              v1::OpenLaneResponse& /*response*/) {
   ASSIGN_OR_RETURN(const auto session, SessionOf(context, request.session_token()));
   return lanes_.Open(*session, request);
+}
+
+absl::Status Service::Handle(Context /*context*/, const v1::ReportLoadRequest& request,
+                             v1::ReportLoadResponse& /*response*/) {
+  ASSIGN_OR_RETURN(const Quota::Lease lease, sessions_.totals().calls.Take());
+  return metrics_.load.Add(request);
 }
 
 absl::Status Service::Handle(Context /*context*/, const v1::GetActivityRequest& /*request*/,

@@ -12,7 +12,8 @@ namespace moeroute::server {
 #define MOEROUTE_OTHER_RPCS(X) \
   X(ListDevices)               \
   X(RegisterBuffer)            \
-  X(ReleaseBuffer) X(CreatePlan) X(UpdatePlan) X(ReleasePlan) X(OpenLane) X(GetActivity)
+  X(ReleaseBuffer)             \
+  X(CreatePlan) X(UpdatePlan) X(ReleasePlan) X(OpenLane) X(ReportLoad) X(GetActivity)
 
 // moeroute.v1.Routing. A request is decoded, given its memory, checked, run and answered.
 class Service {
@@ -46,6 +47,7 @@ class Service {
   absl::Status Handle(Context, const v1::UpdatePlanRequest&, v1::UpdatePlanResponse&);
   absl::Status Handle(Context, const v1::ReleasePlanRequest&, v1::ReleasePlanResponse&);
   absl::Status Handle(Context, const v1::OpenLaneRequest&, v1::OpenLaneResponse&);
+  absl::Status Handle(Context, const v1::ReportLoadRequest&, v1::ReportLoadResponse&);
   absl::Status Handle(Context, const v1::GetActivityRequest&, v1::GetActivityResponse&);
 
   // The call counts as one of the session's for as long as the result is held.

@@ -52,22 +52,6 @@ template class Table<Buffer>;
 template class Table<kernels::Plan>;
 template class Table<lane::ServedLane>;
 
-void Places::Set(uint64_t plan_id, int64_t place) {
-  const std::lock_guard lock(mutex_);
-  places_[plan_id] = place;
-}
-
-void Places::Forget(uint64_t plan_id) {
-  const std::lock_guard lock(mutex_);
-  places_.erase(plan_id);
-}
-
-int64_t Places::Of(uint64_t plan_id) {
-  const std::lock_guard lock(mutex_);
-  const auto found = places_.find(plan_id);
-  return found != places_.end() ? found->second : -1;
-}
-
 Session::Session(memory::Descriptor connection, pid_t client, Quota::Lease place, Totals& totals)
     : lease(std::move(place)),
       id(NextId()),

@@ -88,18 +88,6 @@ struct Traffic {
   std::atomic<uint64_t> fallbacks = 0;
 };
 
-// Where each of a session's plans lies in the last lane that took it. Thread-safe.
-class Places {
- public:
-  void Set(uint64_t plan_id, int64_t place);
-  void Forget(uint64_t plan_id);
-  int64_t Of(uint64_t plan_id);  // -1 for none.
-
- private:
-  std::mutex mutex_;
-  absl::flat_hash_map<uint64_t, int64_t> places_;
-};
-
 // What one connection to the session socket owns. Calls in flight keep what they use alive.
 struct Session {
   Session(memory::Descriptor connection, pid_t client, Quota::Lease place, Totals& totals);
@@ -116,7 +104,6 @@ struct Session {
   Table<Buffer> buffers;
   Table<kernels::Plan> plans;
   Table<lane::ServedLane> lanes;
-  Places places;
 };
 
 // The live sessions. Thread-safe.

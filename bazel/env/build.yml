@@ -22,3 +22,4 @@ dependencies:
   - numpy
   - ml_dtypes
   - safetensors
+  - pyyaml

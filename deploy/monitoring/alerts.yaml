@@ -31,9 +31,9 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: RPCs wait over 10 ms for a device.
-      - alert: MoerouteExpertsImbalanced
-        expr: moeroute_layer_imbalance > 4 and rate(moeroute_layer_routes_total[5m]) > 1000
+      - alert: MoerouteRanksImbalanced
+        expr: moeroute_layer_rank_balance < 0.7 and rate(moeroute_layer_routes_total[5m]) > 1000
         for: 15m
         labels: { severity: info }
         annotations:
-          summary: One expert has over four times its share of a layer's routes. Rebalance them.
+          summary: The mean rank has under 70% of the busiest rank's routes. Run moeroute advise.

@@ -11,11 +11,12 @@ cc_library(
 
 cc_library(
     name = "config",
-    srcs = glob(["*.cc"]) + [
+    srcs = glob(["*.cc"]),
+    hdrs = [
+        "model_families.h",
         "model_json.h",
         "read_router.h",
     ],
-    hdrs = ["model_families.h"],
     visibility = [
         "//client:__subpackages__",
         "//kernels:__subpackages__",

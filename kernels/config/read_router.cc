@@ -10,6 +10,7 @@
 
 #include "kernels/config/model_families.h"
 #include "kernels/names.h"
+#include "kernels/size_limits.h"
 #include "kernels/status.h"
 
 namespace moeroute::kernels {
@@ -39,6 +40,11 @@ constexpr std::array kDenseLayers = {"num_dense_layers", "num_dense_blocks",
 constexpr std::array kMoeLayers = {"moe_layers", "moe_layers_enum", "moe_layer_list"};
 constexpr std::array kPeriod = {"decoder_sparse_step", "interleave_moe_layer_step",
                                 "moe_layer_interval", "expert_layer_period", "moe_every_n_layers"};
+constexpr std::array kExpertInputs = {"moe_latent_size", "routed_expert_hidden_size", "hidden_size",
+                                      "d_model", "dim"};
+constexpr std::array kExpertWidth = {"moe_intermediate_size", "expert_hidden_dim",
+                                     "expert_ffn_hidden_size", "intermediate_size",
+                                     "ffn_hidden_size"};
 
 std::string Quoted(std::string_view text) {
   return absl::StrCat("\"", absl::CHexEscape(text.substr(0, 60)), "\"");
@@ -103,6 +109,10 @@ class Reader {
     if (config_.num_experts == 0) RefuseDense(model_.Spelling(kExperts), "above 0");
     config_.topk = model_.Has(kOwnTopk) ? model_.Integer(kOwnTopk)
                                         : model_.Integer(kTopk, UnlessZero(family_.topk));
+    if (layer_ && *layer_ >= Layers()) {  // A draft may have sizes of its own.
+      config_.num_experts = model_.Integer({"dspark_n_routed_experts"}, config_.num_experts);
+      config_.topk = model_.Integer({"dspark_num_experts_per_tok"}, config_.topk);
+    }
     config_.scoring_func = Scoring();
     config_.renormalize = Heed(family_.renormalize, kRenormalize, &ModelJson::Flag);
     config_.routed_scaling_factor = Heed(family_.scale, kScale, &ModelJson::Number);
@@ -110,6 +120,21 @@ class Reader {
     ReadKind();
     if (layer_) CheckLayer(*layer_);
     return config_;
+  }
+
+  ModelShape Shape() {
+    ModelShape shape = {.layers = Layers(),
+                        .prediction_layers = model_.Integer(kPredictionLayers, 0)};
+    if (shape.layers > kMaxLayers)
+      RefuseValue(kLayers, absl::StrCat("at most ", kMaxLayers), absl::StrCat(shape.layers));
+    for (int64_t layer = 0; layer < shape.layers && model_.status().ok(); ++layer) {
+      if (Reader(model_, family_, layer).HasRouter(layer)) shape.moe_layers.push_back(layer);
+    }
+    model_.ReadListsAt(family_.kind == Kind::kFlooredSum ? 0 : shape.layers);
+    shape.expert_inputs = model_.Integer(kExpertInputs, 0);
+    shape.expert_width = model_.Integer(kExpertWidth, 0);
+    shape.gated = model_.Text({"mlp_hidden_act"}, "") != "relu2";
+    return shape;
   }
 
  private:
@@ -256,12 +281,15 @@ class Reader {
            layer % period == place && !mlp_only;
   }
 
-  // Those for multi-token prediction follow the others.
-  void CheckLayer(int64_t layer) {
+  int64_t Layers() {
     const int64_t listed = std::max(std::ssize(model_.List({family_.kinds_field})),
                                     std::ssize(model_.Text({"hybrid_override_pattern"}, "")));
-    const int64_t layers =
-        model_.Integer(kLayers, UnlessZero(listed)) + model_.Integer(kPredictionLayers, 0);
+    return model_.Integer(kLayers, UnlessZero(listed));
+  }
+
+  // Those for multi-token prediction follow the others.
+  void CheckLayer(int64_t layer) {
+    const int64_t layers = Layers() + model_.Integer(kPredictionLayers, 0);
     if (layer < 0 || layer >= layers) {
       model_.Refuse(Invalid("layer must be between 0 and %d, got %d", layers - 1, layer));
     } else if (!HasRouter(layer)) {
@@ -276,6 +304,12 @@ class Reader {
 };
 
 }  // namespace
+
+ModelShape ReadShape(ModelJson& model) {
+  if (!model.status().ok()) return {};
+  const Family* const family = FindFamily(model);
+  return family != nullptr ? Reader(model, *family, std::nullopt).Shape() : ModelShape();
+}
 
 RouterConfig ReadRouter(ModelJson& model, std::optional<int64_t> layer) {
   if (!model.status().ok()) return {};

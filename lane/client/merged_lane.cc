@@ -64,7 +64,12 @@ absl::StatusOr<Route::Outputs> MergedLane::Merge(const Gathering::Input& tokens,
   const int32_t* const live_rows = channel_.falls_back_to_no_rows ? &channel_.state->live : nullptr;
   RETURN_IF_ERROR(endpoint_->InOrder(stream, [&] {
     RETURN_IF_ERROR(endpoint_->Do(call, stream));
-    return frame != nullptr ? RunUnlessServed(*frame, live_rows, stream) : absl::OkStatus();
+    if (frame == nullptr) return absl::OkStatus();
+    RETURN_IF_ERROR(RunUnlessServed(*frame, live_rows, stream));
+    if (channel_.routes_in_line) return absl::OkStatus();  // Its reply counts every step.
+    // The server routes no step that lacks a source, so it has not counted the others' rows.
+    return AddToLedger(step_.plan.value_or(0), frame->call.out.ids, stream,
+                       /*only_if_missing=*/true);
   }));
   return frame != nullptr ? frame->call.out : Route::Outputs();
 }

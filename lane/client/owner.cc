@@ -144,13 +144,15 @@ absl::Status Owner::NoteUpdate() {
   return absl::OkStatus();
 }
 
-absl::Status Owner::AddToLedger(uint32_t plan, const Tensor& ids, Stream stream) const {
+absl::Status Owner::AddToLedger(uint32_t plan, const Tensor& ids, Stream stream,
+                                bool only_if_missing) const {
   const int64_t start = layout_.ledger_start(plan);
   CountCall call = {.state = channel_.state,
                     .ids = kernels::IntegersOf(ids),
                     .routes = kernels::Narrow(ids.size()),
                     .experts = kernels::Narrow(layout_.ledger_start(plan + 1) - start),
-                    .totals = totals_.as<Counter>() + start};
+                    .totals = totals_.as<Counter>() + start,
+                    .only_if_missing = only_if_missing};
   if (call.routes > CountCall::kMostRoutesWhenShowing) {
     RETURN_IF_ERROR(endpoint_->Do(call, stream));
     call.routes = 0;

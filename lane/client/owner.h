@@ -60,7 +60,8 @@ class Owner {
   absl::Status PlaceOutputsForThisThread();
   // Runs the frame if the wait before it has found no answer.
   absl::Status RunUnlessServed(const Frame& frame, const int32_t* live_rows, Stream stream) const;
-  absl::Status AddToLedger(uint32_t plan, const Tensor& ids, Stream stream) const;
+  absl::Status AddToLedger(uint32_t plan, const Tensor& ids, Stream stream,
+                           bool only_if_missing = false) const;
 
   std::shared_ptr<const SharedMemory> memory_;
   std::unique_ptr<Endpoint> endpoint_;  // It goes first, and waits for the calls.

@@ -50,6 +50,7 @@ absl::Status Registration::RegisterOver(std::unique_ptr<transport::Link> link) {
   request.set_mailbox_buffer_id(mailbox);
   request.set_data_buffer_id(data);
   request.set_device_uuid(memory.server.uuid);
+  request.set_model(details_.model);
   RETURN_IF_ERROR(OfferSources(request));
   plan_ids_.clear();
   for (const std::shared_ptr<kernels::Plan>& plan : details_.plans) {

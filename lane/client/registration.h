@@ -20,6 +20,7 @@ class Registration {
     std::shared_ptr<const SharedMemory> memory;
     Layout::Plans plans;
     LaneOptions options;
+    std::string model;
   };
 
   explicit Registration(Details details) : details_(std::move(details)) {}

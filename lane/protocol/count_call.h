@@ -22,11 +22,13 @@ struct CountCall {
   int32_t experts = 0;
   Counter* totals = nullptr;
   Word<uint64_t>* shown = nullptr;  // Null only to count.
+  bool only_if_missing = false;     // Only if the last step lacked a source.
 };
 
 template <class Team>
 MOEROUTE_SHARED void Perform(const CountCall& call, Team& team) {
   team.Begin();
+  if (call.only_if_missing && call.state->counts.missing.Load() == 0) return;
   team.threads().ForEach(call.routes, [&](int32_t route) {
     const int32_t id = call.ids.Below(call.experts, route);
     if (id >= 0) call.totals[id].IncrementNearby();

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 import urllib.request
 from pathlib import Path
 
@@ -202,16 +203,19 @@ def test_the_server_counts_the_load(deployment, embedded, options, tmp_path):
         (ffn,), (attention,) = deployment.start(**options)
         await_ready(ffn, attention)
 
-        def load():
+        def routes_by_layer():
             server = [] if embedded else ["--server", address]
+            time.sleep(2.5)  # For the worker's next report.
+            if "no routes" in run(deployment, "top", "--once", *server):
+                return []
             run(deployment, "top", "--export", tmp_path / "load.npy", *server)
-            return np.load(tmp_path / "load.npy")
+            return np.load(tmp_path / "load.npy").sum(1).tolist()
 
-        before = load()
+        assert routes_by_layer() == []
         generate([attention])
         tokens = sum(len(prompt) + TOKENS - 1 for prompt in PROMPTS[0])
         routes = tokens * model.CONFIG["num_experts_per_tok"]
-        assert (load() - before).sum(1).tolist() == [0, routes, routes]
+        assert routes_by_layer() == [0, routes, routes]
         with urllib.request.urlopen(f"http://{metrics}/metrics") as page:
             assert 'layer="2"' in page.read().decode()
 

@@ -8,7 +8,7 @@ tests:
       - { series: 'moeroute_lane_steps_total{instance="well"}', values: 0+60000x30 }
       - { series: 'moeroute_lane_fallbacks_total{instance="well"}', values: 0+1x30 }
       - { series: 'moeroute_errors_total{instance="well",code="INTERNAL"}', values: 0+0x30 }
-      - { series: 'moeroute_layer_imbalance{instance="well"}', values: 9+0x30 }
+      - { series: 'moeroute_layer_rank_balance{instance="well"}', values: 0.5+0x30 }
       - { series: 'moeroute_layer_routes_total{instance="well"}', values: 0+8x30 }
       - { series: 'up{instance="another program"}', values: 0+0x30 }
       - { series: 'up{instance="gone"}', values: 1 0+0x30 }
@@ -19,7 +19,7 @@ tests:
       - { series: 'moeroute_errors_total{instance="ill",code="RESOURCE_EXHAUSTED"}', values: 0+1x30 }
       - { series: 'moeroute_queue_seconds_bucket{instance="ill",le="0.1"}', values: 0+9x30 }
       - { series: 'moeroute_queue_seconds_bucket{instance="ill",le="+Inf"}', values: 0+9x30 }
-      - { series: 'moeroute_layer_imbalance{instance="ill"}', values: 9+0x30 }
+      - { series: 'moeroute_layer_rank_balance{instance="ill"}', values: 0.5+0x30 }
       - { series: 'moeroute_layer_routes_total{instance="ill"}', values: 0+600000x30 }
     promql_expr_test:
       - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
@@ -30,4 +30,4 @@ tests:
           - { labels: '{alertname="MoerouteAtAQuota",instance="ill"}', value: 1 }
           - { labels: '{alertname="MoerouteInternalErrors",instance="ill"}', value: 1 }
           - { labels: '{alertname="MoerouteCallsQueue",instance="ill"}', value: 1 }
-          - { labels: '{alertname="MoerouteExpertsImbalanced",instance="ill"}', value: 1 }
+          - { labels: '{alertname="MoerouteRanksImbalanced",instance="ill"}', value: 1 }

@@ -73,8 +73,9 @@ bool Run(std::string_view input) {
   details.layout = OrDie(
       lane::Layout::Create({Plans().begin(), Plans().end() - (sources > 0 ? 1 : 0)}, 4, sources));
   for (const std::shared_ptr<kernels::Plan>& plan : details.layout.plans()) {
-    details.tallies.push_back(metrics.load.For(std::get<Route>(plan->Prototype()),
-                                               std::ssize(details.tallies), {}, &metrics));
+    const auto counter = metrics.load.ForLane("", *plan, std::ssize(details.tallies), {});
+    details.tallies.push_back(server::Load::TallyOf(counter));
+    details.held.push_back(counter);
   }
   details.mailbox = HeapBuffer(details.layout.mailbox_bytes())->region;
   details.data = HeapBuffer(details.layout.bytes())->region;

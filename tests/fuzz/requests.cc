@@ -51,10 +51,10 @@ bool Send(std::string_view bytes, const Holdings& holdings) {
 }
 
 #define MOEROUTE_SEND(Name) Send<&server::Service::Name, v1::Name##Request, v1::Name##Response>,
-constexpr std::array kMethods = {MOEROUTE_OPERATORS(MOEROUTE_SEND) MOEROUTE_SEND(CreatePlan)
-                                     MOEROUTE_SEND(UpdatePlan) MOEROUTE_SEND(ReleasePlan)
-                                         MOEROUTE_SEND(RegisterBuffer) MOEROUTE_SEND(ReleaseBuffer)
-                                             MOEROUTE_SEND(GetActivity) MOEROUTE_SEND(OpenLane)};
+constexpr std::array kMethods = {
+    MOEROUTE_OPERATORS(MOEROUTE_SEND) MOEROUTE_SEND(CreatePlan) MOEROUTE_SEND(UpdatePlan)
+        MOEROUTE_SEND(ReleasePlan) MOEROUTE_SEND(RegisterBuffer) MOEROUTE_SEND(ReleaseBuffer)
+            MOEROUTE_SEND(ReportLoad) MOEROUTE_SEND(GetActivity) MOEROUTE_SEND(OpenLane)};
 
 Route PlanPrototype() {
   return {.config = {4, 2}, .logits = MatrixOf(4, {}), .bias = VectorOf({0, 0, 0, 1})};

@@ -49,6 +49,7 @@ def write_models(folder):
         moe_intermediate_size=64,
     )
     transformers.Qwen3MoeForCausalLM(config).to(torch.bfloat16).save_pretrained(qwen)
+    qwen.with_name(f"{qwen.name}-FP8").symlink_to(qwen)
 
 
 def furnish(folder):

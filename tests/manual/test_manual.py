@@ -187,7 +187,7 @@ def test_the_program_that_asks_vllm_for_the_report_runs(folder, request):
     (folder / "report.py").write_text(f"from vllm_command import ENGINE\n{smaller}")
     printed = request.getfixturevalue("reader").run("MOEROUTE_VLLM=local python report.py")
     assert re.findall(r"layers.(\d).mlp.experts': {'taken'", printed) == ["0", "1"]
-    assert printed.count("'taken': ['gate', 'topk', 'alignment']") == 2
+    assert printed.count("'taken': ['gate', 'topk', 'alignment', 'combine']") == 2
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """What the engines' plugins share, driven by an engine of a few lines."""
 
+import json
 import logging
 
 import numpy as np
@@ -7,12 +8,14 @@ import pytest
 import torch
 
 import moeroute
-from moeroute import ops
+from moeroute import _native, ops
 from moeroute._engine import placements, settings
 from moeroute._engine.layer import Layer
+from moeroute._engine.load import Load
 from moeroute._engine.modes import layer_for
-from moeroute._engine.spec import Engine, Gate, LayerSpec
+from moeroute._engine.spec import Engine, Gate, LayerSpec, Sizes
 from moeroute._engine.step import Blocks, Request, Routed, Step
+from moeroute._files.models import Model
 
 CONFIG = moeroute.RouterConfig(num_experts=16, topk=2, scoring_func="sigmoid")
 ENGINE = Engine("Toy", logging.getLogger("toy"), lambda: 0)
@@ -23,7 +26,7 @@ class Block(LayerSpec):
     """A MoE block as an engine would have it, and its own adapter."""
 
     def __init__(self, device, mode, number=0, config=CONFIG, **options):
-        super().__init__(ENGINE, f"layers.{number}", number, 1)
+        super().__init__(ENGINE, f"layers.{number}", number, 1, Sizes(16, 2, 4, 64))
         self.weight, self.correction = (
             torch.randn(16, 32, device=device),
             torch.zeros(16, device=device),
@@ -145,10 +148,12 @@ def test_lane_mode_shares_a_lane_and_follows_a_reload(device, hidden, server):
 
 def test_a_placement_is_planned_or_read(tmp_path, monkeypatch):
     load = torch.tensor([[90.0, 1, 1, 1]])
-    assert placements.place(load, 6, 1, 1, 2, None, ENGINE.log)[0].tolist().count(0) > 1
+    assert placements.plan(load, 6, 1, 1, 2, None, ENGINE.log)[0].tolist().count(0) > 1
     np.save(tmp_path / "p.npy", [[3, 2, 1, 0, 1, 1]])
     monkeypatch.setenv("MOEROUTE_EPLB_PLACEMENT", str(tmp_path / "p.npy"))
-    assert placements.place(load, 6, 1, 1, 2, None, ENGINE.log).tolist() == [[3, 2, 1, 0, 1, 1]]
+    assert placements.saved_for([1], 4, 6, 2, lambda: Model(4, 1, 2, 0, [1])).tolist() == [
+        [3, 2, 1, 0, 1, 1]
+    ]
 
 
 def test_settings_are_named_after_the_engine(monkeypatch):
@@ -157,3 +162,53 @@ def test_settings_are_named_after_the_engine(monkeypatch):
     monkeypatch.setenv("MOEROUTE_TOY_LANE_TOKENS", "0")
     with pytest.raises(ValueError, match="MOEROUTE_TOY_LANE_TOKENS must be between 1 and 65536"):
         settings.read("MOEROUTE_TOY")
+
+
+@pytest.mark.parametrize("mode", ["local", "shadow", "counting"])
+def test_only_the_tokens_of_real_steps_are_load(device, mode, tmp_path, monkeypatch):
+    address = f"unix:{tmp_path}/s"
+    load = Load(address, "toy", ENGINE.log)
+    monkeypatch.setattr(Load, "current", load)
+    blocks, hidden = (
+        [Block(device, mode, number) for number in (2, 5)],
+        torch.randn(8, 32, device=device),
+    )
+
+    def run():
+        return [each.forward(hidden, Step(first_token=0))[0] for each in blocks]
+
+    run()
+    if device == "cuda":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            ids = run()
+    expected = torch.zeros(2, 16, dtype=torch.int64)
+    for tokens in (8, 0, 3):
+        hidden.normal_()
+        with load.step(tokens):
+            ids = (graph.replay() or ids) if device == "cuda" else run()
+        expected += torch.stack(
+            [each[:tokens].flatten().cpu().bincount(minlength=16) for each in ids]
+        )
+        load.report()  # No server takes it yet.
+    with moeroute.serve(address):
+        load.report()
+        load.report()
+        layers = json.loads(_native.activity(address, ["", "", ""]))["layers"]
+    assert [(each["model"], each["layer"]) for each in layers] == [("toy", 2), ("toy", 5)]
+    assert [each["load"] for each in layers] == expected.tolist()
+    assert [each["recent_rank_load"] for each in layers] == expected.view(2, 4, 4).sum(2).tolist()
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_slots_are_counted_as_their_experts_and_ranks(device, dtype):
+    ids = torch.randint(-1, 12, (3, 5000), dtype=dtype)[:, :4500]
+    experts = torch.randint(-1, 6, (3, 10))
+    tables = [torch.ones(3, size, dtype=torch.int64, device=device) for size in (6, 3)]
+    _native.add_to_histogram(ids.to(device), *tables, experts.to(device))
+    for row, own, by_expert, by_rank in zip(ids.long(), experts, *tables, strict=True):
+        slots = row[(row >= 0) & (row < 10)]
+        slots = slots[own[slots] >= 0]
+        assert (by_expert - 1).tolist() == own[slots].bincount(minlength=6).tolist()
+        assert (by_rank - 1).tolist() == torch.tensor([0] * 4 + [1] * 3 + [2] * 3)[
+            slots
+        ].bincount().tolist()

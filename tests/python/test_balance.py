@@ -1,15 +1,15 @@
-"""How good the planner's placements are, and `moeroute balance`."""
+"""How good the planner's placements are."""
 
-import json
+import functools
+import os
 import runpy
-import subprocess
-import sys
+import signal
+import threading
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
-import safetensors.numpy
 import torch
 
 import moeroute
@@ -130,55 +130,53 @@ def test_bad_input_is_named(load, options, message):
         rebalance(load, **options)
 
 
-@pytest.fixture
-def balance(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    np.save("load.npy", LOAD)
-
-    def run(*arguments):
-        command = [sys.executable, "-m", "moeroute", "balance", "--load=load.npy", "--ep-size=2"]
-        return subprocess.run([*command, *arguments], capture_output=True, text=True, check=False)
-
-    return run
+def skewed(seed, layers=12):
+    """As real loads are: a few experts that most tokens take, and a long tail."""
+    random = np.random.default_rng(seed)
+    return np.minimum(random.lognormal(0, 1.8, (layers, 256)), 100) * 1e4
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_the_command_shows_the_change_and_writes_both_forms(balance, encoding):
-    text = json.dumps({"physical_to_logical_map": [[0, 2, 1, 0], [0, 1, 2, 1]]}, indent=2)
-    Path("now.txt").write_text(text, encoding, newline="\r\n")
-    assert balance("--current=now.txt", "--out=new.json").stdout.splitlines() == [
-        "layer  before  after   moves",
-        "    0   0.667  1.000       1",
-        "    1   1.000  1.000       0",
-        "  all   0.833  1.000       1",
-        "12.5% of the slots get an expert from another rank",
-    ]
-    slots = [[0, 2, 1, 2], [0, 1, 2, 1]]
-    assert json.loads(Path("new.json").read_text()) == {"physical_to_logical_map": slots}
-    assert balance("--current=new.json", "--out=new.safetensors").returncode == 0
-    saved = safetensors.numpy.load_file("new.safetensors")
-    assert {name: each.tolist() for name, each in saved.items()} == {
-        "physical_to_logical_map": slots,
-        "logical_to_physical_map": [[[0, -1], [2, -1], [1, 3]], [[0, -1], [1, 3], [2, -1]]],
-        "logical_replica_count": [[1, 1, 2], [1, 2, 1]],
-    }
-    assert "\n0.0% of the slots" in balance("--current=new.safetensors").stdout
+@pytest.mark.parametrize(("slots", "ranks"), [(272, 16), (288, 32), (288, 72), (288, 144)])
+def test_from_the_engines_first_placement_no_layer_stalls(slots, ranks):
+    load, sizes = skewed(0), {"num_physical_experts": slots, "ep_size": ranks}
+    first = np.tile(np.arange(slots) % 256, (len(load), 1))
+    afresh = moeroute.local().rebalance(load, **sizes)
+    new = moeroute.local().rebalance(load, current=first, **sizes)
+    assert (new.balance >= np.minimum(0.97, afresh.balance - 0.01) - 1e-6).all()
+    assert new.moves.mean() < (0.4 if ranks <= 32 else 0.75) * slots
 
 
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("", "it is empty"),
-        ("[[1, 2, 3]", "Expecting ',' delimiter"),
-        ("[[1, 2, null]]", "it holds something other than numbers"),
-        ("[[[1, 2]]]", "--load must have a row for each layer, got shape [1, 1, 2]"),
-        ("[[1, -2]]", "load[0][1] must be finite and not negative, got -2"),
-        ("[[1, 2, 3]]", "ep_size must be a positive divisor of num_physical_experts (3), got 2"),
-    ],
-)
-def test_the_command_names_a_bad_load_and_writes_nothing(balance, text, message):
-    Path("bad.json").write_text(text)
-    result = balance("--load=bad.json", "--out=new.json")
-    assert (result.returncode, Path("new.json").exists()) == (1, False)
-    assert result.stderr.startswith("moeroute: ")
-    assert message in result.stderr
+@pytest.mark.parametrize("nodes", [{}, {"num_nodes": 4, "num_expert_group": 8}])
+@pytest.mark.parametrize("seed", range(3))
+def test_more_moves_never_give_less_balance(seed, nodes):
+    start, load = rebalance(skewed(seed), **nodes), skewed(seed + 10)
+    kept, *others = (
+        rebalance(load, start, max_moves=most, **nodes) for most in (0, 5, 60, 500, None)
+    )
+    assert kept.physical_to_logical_map.tolist() == start.physical_to_logical_map.tolist()
+    assert all((each.balance >= kept.balance).all() for each in others)
+    means = [each.balance.mean() for each in (kept, *others)]
+    assert means == sorted(means)
+    assert means[-1] > means[0]
+
+
+def test_a_plan_ends_at_ctrl_c():
+    load = np.random.default_rng(0).lognormal(0, 2, (16, 2048))
+    first = np.tile(np.arange(4096) % 2048, (len(load), 1))
+    plans = []
+
+    def plan_until_interrupted():
+        threading.Timer(0.01, os.kill, (os.getpid(), signal.SIGINT)).start()
+        # `map` runs no bytecode between them, so only the planner itself can see the signal.
+        plan = functools.partial(moeroute.local()._native.run, "Rebalance")
+        given = {
+            "load": load.astype(np.float32),
+            "current": first,
+            "num_physical_experts": 4096,
+            "ep_size": 1024,
+        }
+        plans.extend(map(plan, [given] * 50))
+
+    with pytest.raises(KeyboardInterrupt):
+        plan_until_interrupted()
+    assert len(plans) < 50

@@ -25,6 +25,7 @@ from vllm.v1.worker.workspace import init_workspace_manager
 import moeroute
 from moeroute import ops, vllm_plugin
 from moeroute._engine.layer import Layer
+from moeroute._engine.load import Load
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 NUMBERS = itertools.count()
@@ -113,6 +114,7 @@ def model(monkeypatch):
         device_config=DeviceConfig(DEVICE), kernel_config=KernelConfig(moe_backend="triton")
     )
     Layer.by_name.clear()  # Earlier tests' layers.
+    monkeypatch.setattr(Load, "current", None)
     if DEVICE == "cpu":
         cpu_kernels.install(monkeypatch)
 

@@ -2,8 +2,10 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -43,6 +45,26 @@ if __name__ == "__main__":
     with open("result.json", "w") as file:
         json.dump([len(output.outputs[0].token_ids), *calls], file)
 """
+LOAD = (
+    PROGRAM.split("    (output,)")[0]
+    + """
+    import os, time, urllib.request
+
+    def routes():
+        url = f"http://127.0.0.1:{os.environ['MOEROUTE_METRICS']}/metrics"
+        lines = urllib.request.urlopen(url).read().decode().splitlines()
+        return [line for line in lines if line.startswith("moeroute_layer_routes")]
+
+    time.sleep(2.5)
+    before = routes()
+    prompts = [{"prompt_token_ids": [1] * length} for length in (3, 1, 5)]
+    llm.generate(prompts, vllm.SamplingParams(max_tokens=3, ignore_eos=True, detokenize=False))
+    time.sleep(2.5)
+    top = os.popen(f"{os.sys.executable} -m moeroute top --once").read()
+    with open("result.json", "w") as file:
+        json.dump([before, routes(), top], file)
+"""
+)
 GRANITE = """
 import sqlite3
 import json, transformers, vllm
@@ -72,13 +94,13 @@ if __name__ == "__main__":
 SERVED = {"taken": ["gate", "topk", "alignment", "combine"], "left": {}}
 
 
-def result_of(program, folder, **settings):
+def result_of(program, folder, mode="1", **settings):
     (folder / "main.py").write_text(program)
     platform = None if torch.cuda.is_available() else HERE / "without_gpu"
     folders = (platform, HERE, os.environ.get("PYTHONPATH"))
     settings |= {
         "PYTHONPATH": os.pathsep.join(str(each) for each in folders if each),
-        "MOEROUTE_VLLM": "1",
+        "MOEROUTE_VLLM": mode,
         "VLLM_ENABLE_V1_MULTIPROCESSING": "1",
         "VLLM_CACHE_ROOT": str(folder),
         "VLLM_NO_USAGE_STATS": "1",
@@ -95,6 +117,23 @@ def test_a_model_generates_and_its_workers_answer_by_name(tmp_path):
         [None],
         [{f"model.layers.{layer}.mlp.experts": SERVED for layer in range(2)}],
     ]
+
+
+@pytest.mark.parametrize("mode", ["1", ""])
+def test_the_load_is_that_of_the_requests_alone(tmp_path, mode):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    with tempfile.TemporaryDirectory() as short:
+        before, after, top = result_of(
+            LOAD, tmp_path, mode, HF_HUB_OFFLINE="1", MOEROUTE_METRICS=port, XDG_RUNTIME_DIR=short
+        )
+    assert before == []
+    assert sorted(after) == [
+        f'moeroute_layer_routes_total{{experts="16",layer="{layer}",model="."}} 30'
+        for layer in range(2)
+    ]
+    assert ".: 15 recent tokens" in top
 
 
 @pytest.mark.timeout(900)

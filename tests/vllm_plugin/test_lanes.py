@@ -11,6 +11,7 @@ import torch
 import moeroute
 from moeroute import _native, vllm_plugin
 from moeroute._engine import lane_mode
+from moeroute._engine.load import Load
 from moeroute._engine.spec import Engine
 
 GROUPS = {"use_grouped_topk": True, "num_expert_group": 8, "topk_group": 3}
@@ -149,15 +150,19 @@ def test_a_bad_setting_is_refused_at_the_start(model, monkeypatch, name, value, 
         model("lane")
 
 
-def test_steps_too_large_for_the_lane_are_counted(model, lane_address):
+def test_real_steps_are_counted_once_even_if_too_large_for_the_lane(model, lane_address):
     lanes = model("lane")
     layer = lanes.layer()
     with moeroute.serve(lane_address):
-        chosen = [lanes.run(layer, torch.randn(rows, 64))[1] for rows in (500, 5, 129)]
-        assert step(lanes, layer) == {"lanes": {"served": 2, "fallbacks": 0}}
+        lanes.run(layer, torch.randn(7, 64))
+        chosen = []
+        for rows in (500, 5, 129):
+            with Load.current.step(rows):
+                chosen.append(lanes.run(layer, torch.randn(rows, 64))[1])
+        assert step(lanes, layer) == {"lanes": {"served": 3, "fallbacks": 0}}
+        Load.current.report()
         (counted,) = json.loads(_native.activity(lane_address, ["", "", ""]))["layers"]
-    at_least = torch.cat(chosen).flatten().bincount(minlength=64)
-    assert (torch.tensor(counted["recent_load"]) >= at_least).all()
+    assert counted["load"] == torch.cat(chosen).flatten().bincount(minlength=64).tolist()
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and this machine has none")

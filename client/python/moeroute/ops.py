@@ -151,12 +151,18 @@ route = define(
 
 
 def _for_plugins(
-    name: str, operation: str, first: str, results: tuple[str, ...], into: str, **more: Any
+    name: str,
+    operation: str,
+    first: str,
+    results: tuple[str, ...],
+    into: dict[str, str],
+    **more: Any,
 ) -> Any:
-    """One that can write an output into an engine's memory. Nothing traces it, and it has no
+    """One that can write outputs into an engine's memory. Nothing traces it, and it has no
     gradient, which would cost the host time outside inference mode."""
-    schema = schema_of(operation, first, more.pop("without", ""), "Tensor(a!)? into=None")
-    return define(name, operation, schema, results, None, renamed={"into": into}, **more)
+    written = [f"Tensor({alias}!)? {each}=None" for alias, each in zip("ab", into, strict=False)]
+    schema = schema_of(operation, first, more.pop("without", ""), ", ".join(written))
+    return define(name, operation, schema, results, None, renamed=into, **more)
 
 
 _ROUTED = Topk._fields + Alignment._fields + Permuted._fields
@@ -165,11 +171,11 @@ _inference_route = _for_plugins(
     "Route",
     _ROUTE_FIRST,
     _ROUTED,
-    "out.rows",
+    {"into": "out.rows", "ids_into": "out.ids"},
     without=_NOT_IN_AN_OP,
     derived=_EXPERTS,
 )
 _permute_into = _for_plugins(
-    "_permute_into", "Permute", _PERMUTE_FIRST, Permuted._fields, "out.rows"
+    "_permute_into", "Permute", _PERMUTE_FIRST, Permuted._fields, {"into": "out.rows"}
 )
-_combine_into = _for_plugins("_combine_into", "Combine", "rows", (), "out.hidden_states")
+_combine_into = _for_plugins("_combine_into", "Combine", "rows", (), {"into": "out.hidden_states"})

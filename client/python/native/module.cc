@@ -20,6 +20,8 @@
 #include "client/router.h"
 #include "kernels/compare/compare.h"
 #include "kernels/config/model_families.h"
+#include "kernels/config/read_router.h"
+#include "kernels/histogram/histogram.h"
 #include "kernels/printable.h"
 #include "kernels/ragged/ragged.h"
 #include "server/server.h"
@@ -92,8 +94,8 @@ void BindRouter(nb::module_& module) {
       .def("close", [](const HeldRouter& self) { WithoutGil([&] { self.value->Close(); }); });
   module.def("local", [] { return HeldRouter(Router::Local()); });
   module.def("connect", [](const std::string& address, double timeout, const std::string& uuid,
-                           const TlsFiles& tls) {
-    const ConnectOptions options = {absl::Seconds(timeout), uuid, ToTls(tls)};
+                           const TlsFiles& tls, const std::string& model) {
+    const ConnectOptions options = {absl::Seconds(timeout), uuid, ToTls(tls), model};
     return HeldRouter(OrRaise(WithoutGil([&] { return Router::Connect(address, options); })));
   });
   // Checks a call and makes its outputs, for another provider to fill.
@@ -120,7 +122,13 @@ void BindServer(nb::module_& module) {
   });
 }
 
-absl::StatusOr<std::string> ActivityAsJson(const std::string& address, const Tls& files) {
+// One call to a server, with its messages as JSON.
+template <class Request, class Response>
+absl::StatusOr<std::string> CallAsJson(transport::Method<Request, Response> method,
+                                       const std::string& address, const Tls& files,
+                                       std::string_view text) {
+  Request request;
+  RETURN_IF_ERROR(google::protobuf::util::JsonStringToMessage(text, &request));
   RETURN_IF_ERROR(transport::RefuseIfForked());
   ASSIGN_OR_RETURN(const transport::Address parsed, transport::Address::Parse(address));
   ASSIGN_OR_RETURN(const Tls pem, transport::ReadPem(files));
@@ -129,26 +137,35 @@ absl::StatusOr<std::string> ActivityAsJson(const std::string& address, const Tls
   // The session only says whether this user is allowed in.
   if (absl::Status opened = link.Open(); !opened.ok() && !absl::IsResourceExhausted(opened))
     return opened;
-  ASSIGN_OR_RETURN(const auto activity,
-                   link.Call(&transport::Stub::GetActivity, v1::GetActivityRequest()));
+  ASSIGN_OR_RETURN(const Response response, link.Call(method, request));
   std::string json;
   RETURN_IF_ERROR(
-      google::protobuf::util::MessageToJsonString(activity, &json,
+      google::protobuf::util::MessageToJsonString(response, &json,
                                                   {.always_print_fields_with_no_presence = true,
                                                    .preserve_proto_field_names = true,
                                                    .unquote_int64_if_possible = true}));
   return json;
 }
 
-// A struct of tensors, from arrays in the order of its members. Any may be None.
+// A struct of tensors, from arrays in the order of its members. Any may be None. The first is an
+// input, whose rows may have a stride.
 template <class Tensors, size_t kCount = sizeof(Tensors) / sizeof(Tensor)>
 Tensors ViewsOf(const nb::args& arrays) {
   std::array<Tensor, kCount> views;
   for (size_t i = 0; i < arrays.size(); ++i) {
     if (!arrays[i].is_none())
-      views.at(i) = OrRaise(PyArrays::View("an array", arrays[i], Use::kWrite));
+      views.at(i) =
+          OrRaise(PyArrays::View("an array", arrays[i], i == 0 ? Use::kReadRows : Use::kWrite));
   }
   return std::apply([](auto... each) { return Tensors{std::move(each)...}; }, views);
+}
+
+// On the first array's stream.
+template <class Tensors>
+void RunOnArrays(absl::Status (*run)(const Tensors&, Stream), const nb::args& arrays) {
+  const Device device = OrRaise(PyArrays::View("an array", arrays[0], Use::kReadRows)).device;
+  Raise(run(ViewsOf<Tensors>(arrays),
+            device.is_cuda() ? PyArrays::StreamOf(arrays[0], device) : nullptr));
 }
 
 // For the commands, moeroute.ops and the engines' plugins.
@@ -159,14 +176,16 @@ void BindTools(nb::module_& module) {
     Stream stream = call.OptionsToRun().stream;
     Raise(WithoutGil([&] { return kernels::Compare(call.route(), with, stream); }));
   });
-  module.def("ragged", [](const nb::args& arrays) {
-    const auto call = ViewsOf<kernels::Ragged>(arrays);
-    const Device device = call.tiles.device;
-    Raise(kernels::MakeRagged(call,
-                              device.is_cuda() ? PyArrays::StreamOf(arrays[0], device) : nullptr));
-  });
+  module.def("ragged", [](const nb::args& arrays) { RunOnArrays(kernels::MakeRagged, arrays); });
+  module.def("add_to_histogram",
+             [](const nb::args& arrays) { RunOnArrays(kernels::AddToHistogram, arrays); });
   module.def("activity", [](const std::string& address, const TlsFiles& tls) {
-    return OrRaise(WithoutGil([&] { return ActivityAsJson(address, ToTls(tls)); }));
+    return OrRaise(WithoutGil(
+        [&] { return CallAsJson(&transport::Stub::GetActivity, address, ToTls(tls), "{}"); }));
+  });
+  module.def("report_load", [](const std::string& address, std::string_view report) {
+    OrRaise(
+        WithoutGil([&] { return CallAsJson(&transport::Stub::ReportLoad, address, {}, report); }));
   });
   module.def(
       "examine",
@@ -216,6 +235,23 @@ NB_MODULE(_native, module) {
         return FromConfig(OrRaise(RouterConfig::FromJson(json, layer)));
       },
       nb::arg("json"), nb::arg("layer").none());
+  module.def("parse_shape", [](const nb::bytes& json) {
+    kernels::ModelJson model({json.c_str(), json.size()});
+    const kernels::ModelShape shape = kernels::ReadShape(model);
+    const RouterConfig router = kernels::ReadRouter(
+        model, shape.moe_layers.empty() ? std::nullopt : std::optional(shape.moe_layers.back()));
+    Raise(model.status());
+    nb::dict fields;
+    fields["experts"] = router.num_experts;
+    fields["topk"] = router.topk;
+    fields["layers"] = shape.layers;
+    fields["prediction_layers"] = shape.prediction_layers;
+    fields["moe_layers"] = shape.moe_layers;
+    fields["expert_inputs"] = shape.expert_inputs;
+    fields["expert_width"] = shape.expert_width;
+    fields["gated"] = shape.gated;
+    return fields;
+  });
   module.def("fields", DescribeFields);
   module.def("model_table", kernels::FamiliesInMarkdown);
 }

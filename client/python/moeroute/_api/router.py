@@ -506,12 +506,16 @@ def connect(
     timeout: float | None = 30.0,
     device_uuid: str | None = None,
     tls: Tls | None = None,
+    model: str = "",
 ) -> Router:
     """A router that calls the server at "unix:PATH" or "HOST:PORT", or else at the default socket.
 
     `timeout` is how many seconds each call may wait for the server, or None for no limit.
     `device_uuid` chooses the server's device for calls that have no array on one of its GPUs.
+    `model` is the name under which the server counts this router's load.
     """
+    if not isinstance(model, str):
+        raise ValueError(f"model must be a string, got {model!r}")
     if not isinstance(address, str | None):
         raise ValueError(f"address must be unix:PATH or HOST:PORT, got {address!r}")
     if not isinstance(device_uuid, str | None):
@@ -519,4 +523,4 @@ def connect(
     if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout > 0):
         raise ValueError(f"timeout must be positive, in seconds, or None, got {timeout!r}")
     seconds = math.inf if timeout is None else float(timeout)
-    return Router(_native.connect(address or "", seconds, device_uuid or "", tls_files(tls)))
+    return Router(_native.connect(address or "", seconds, device_uuid or "", tls_files(tls), model))

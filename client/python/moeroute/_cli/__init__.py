@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from .. import __version__, _native
-from . import balance, doctor, route, serve, top
+from . import advise, balance, doctor, route, serve, top
 
 
 def main() -> None:
@@ -14,7 +14,7 @@ def main() -> None:
     parser.add_argument("--version", action="version", version=f"moeroute {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("serve", help="serve routing until SIGINT or SIGTERM")
-    for module in (route, top, balance, doctor):
+    for module in (route, top, advise, balance, doctor):
         command = commands.add_parser(module.__name__.rpartition(".")[2], help=module.HELP)
         command.set_defaults(run=module.run)
         module.declare(command)

@@ -1,7 +1,8 @@
-"""What a server has counted."""
+"""What servers have counted."""
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,10 +10,17 @@ from numpy.typing import NDArray
 
 from .. import _native
 from .._api.tls import Tls, tls_files
+from .._files.loads import Load
 
 Counts = NDArray[np.int64]
 _SESSION_COUNTS = ("calls", "timed_calls", "nanoseconds", "fallbacks")
 _LAYER_FIELDS = ("load", "recent_load", "recent_rank_load", "physical_to_logical_map")
+
+
+class Key(NamedTuple):
+    model: str
+    experts: int
+    layer: int
 
 
 class Layer(NamedTuple):
@@ -20,11 +28,17 @@ class Layer(NamedTuple):
     recent: Counts
     ranks: Counts
     slots: Counts
+    topk: int
+    seconds: int
 
-    def by_expert(self) -> Counts:
-        """A slot's count may be of several experts, if they have been placed."""
-        placed = self.slots.size and not np.array_equal(self.slots, np.arange(len(self.load)))
-        return self.recent if placed and self.load.any() else self.load
+    def plus(self, other: "Layer") -> "Layer":
+        ranks = self.ranks + other.ranks if len(self.ranks) == len(other.ranks) else self.ranks
+        sums = self.load + other.load, self.recent + other.recent, ranks
+        return Layer(*sums, self.slots, self.topk, max(self.seconds, other.seconds))
+
+
+def _counts(values: Any) -> Counts:
+    return np.array(values, np.int64)
 
 
 def _growth(now: Counts, before: Counts | None) -> Counts:
@@ -34,58 +48,72 @@ def _growth(now: Counts, before: Counts | None) -> Counts:
 
 @dataclasses.dataclass
 class Activity:
-    layers: dict[tuple[int, int], Layer]  # By layer and number of experts.
-    sessions: dict[tuple[int, int], Counts]  # By id and pid: _SESSION_COUNTS. Id 0 is a sum.
+    source: str
+    layers: dict[Key, Layer]
+    sessions: dict[tuple[str, int, int], Counts]  # By server, id and pid. Id 0 is a sum.
     aligned: Counts  # Routes and slots.
 
     @classmethod
-    def read(cls, address: str | None, tls: Tls | None, experts: int | None) -> "Activity":
-        def counts(values: Any) -> Counts:
-            return np.array(values, np.int64)
-
-        message = json.loads(_native.activity(address or "", tls_files(tls)))
-        return cls(
-            {
-                (int(each["layer"]), len(each["load"])): Layer._make(
-                    counts(each[name]) for name in _LAYER_FIELDS
-                )
-                for each in message["layers"]
-                if experts in (None, len(each["load"]))
-            },
-            {
-                (int(each["id"]), int(each["pid"])): counts(
+    def read(
+        cls, addresses: Sequence[str], tls: Tls | None, model: str | None, experts: int | None
+    ) -> "Activity":
+        """Adds up the servers' layers: all of them, or those of a model or a size."""
+        total = cls(" + ".join(addresses) or "the server", {}, {}, _counts([0, 0]))
+        for address in dict.fromkeys(addresses or [""]):
+            message = json.loads(_native.activity(address, tls_files(tls)))
+            total.aligned += [message["aligned_routes"], message["aligned_slots"]]
+            for each in message["sessions"] + message["ended_sessions"]:
+                total.sessions[address, each["id"], each["pid"]] = _counts(
                     [each[name] for name in _SESSION_COUNTS]
                 )
-                for each in message["sessions"] + message["ended_sessions"]
-            },
-            counts([message["aligned_routes"], message["aligned_slots"]]),
-        )
+            for each in message["layers"]:
+                layer = Layer._make(
+                    [
+                        *(_counts(each[name]) for name in _LAYER_FIELDS),
+                        each["topk"],
+                        each["recent_seconds"],
+                    ]
+                )
+                key = Key(each["model"], len(layer.load), each["layer"])
+                if model in (None, key.model) and experts in (None, key.experts, len(layer.slots)):
+                    total.layers[key] = (
+                        total.layers[key].plus(layer) if key in total.layers else layer
+                    )
+        return total
 
     def since(self, earlier: "Activity") -> "Activity":
-        loads = {key: each.load for key, each in earlier.layers.items()}
-        return Activity(
-            {
-                key: each._replace(load=_growth(each.load, loads.get(key)))
-                for key, each in self.layers.items()
-            },
-            {
-                key: _growth(each, earlier.sessions.get(key))
-                for key, each in self.sessions.items()
-                if key[0]
-            },
-            _growth(self.aligned, earlier.aligned),
+        """Its calls, that is. The layers' recent load is the server's."""
+        sessions = {
+            key: _growth(each, earlier.sessions.get(key))
+            for key, each in self.sessions.items()
+            if key[1]
+        }
+        return dataclasses.replace(
+            self, sessions=sessions, aligned=_growth(self.aligned, earlier.aligned)
         )
 
-    def in_order(self) -> list[Layer]:
-        """From layer 0 on. One that has had no routes is like the last, and idle."""
+    def load(self, recent: bool) -> Load:
+        """Of its one model, from layer 0 on."""
         used = {key: each for key, each in self.layers.items() if each.load.any()}
-        layers = {key: each for key, each in used.items() if key[0] >= 0} or used
-        sizes = sorted({experts for _, experts in layers})
-        if not sizes:
+        layers = {key: each for key, each in used.items() if key.layer >= 0} or used
+        if not layers:
             raise ValueError("the server must have counted some load to use, got none")
-        if len(sizes) > 1:
+        if len(models := sorted({key.model for key in layers})) > 1:
+            raise ValueError(f"--model must choose among the server's models {models}, got nothing")
+        if len(sizes := sorted({key.experts for key in layers})) > 1:
             raise ValueError(f"--experts must choose among the layers' sizes {sizes}, got nothing")
-        last = layers[max(layers)]
-        idle = Layer(0 * last.load, 0 * last.recent, 0 * last.ranks, last.slots)
-        earlier = (self.layers.get((number, sizes[0]), idle) for number in range(max(layers)[0]))
-        return [*earlier, last]
+        if len(slots := sorted({len(each.slots) for each in layers.values()})) > 1:
+            raise ValueError(f"--experts must choose among the layers' slots {slots}, got nothing")
+        key, last = max(layers.items())
+        idle = last._replace(load=0 * last.load, recent=0 * last.load)
+        rows = [*(layers.get(key._replace(layer=each), idle) for each in range(key.layer)), last]
+        return Load(
+            self.source,
+            np.array([each.recent if recent else each.load for each in rows], np.float64),
+            numbered=key.layer >= 0,
+            model=key.model,
+            topk=last.topk,
+            seconds=max(each.seconds for each in rows) if recent else 0,
+            ranks=len(last.ranks),
+            slots=np.array([each.slots for each in rows]),
+        )

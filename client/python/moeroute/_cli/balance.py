@@ -1,101 +1,112 @@
 """`moeroute balance`."""
 
 import argparse
+import functools
 from pathlib import Path
 
 import numpy as np
 
 from .. import local
-from .._files import placements, reading, writing
+from .._advice import layouts
+from .._files import loads, placements, reading, writing
+from .._files.loads import Load
+from .._files.models import Model
 from .._files.reading import Array
-from . import server_flags
-from .activity import Activity
+from . import load_flags
 
 HELP = "plan a placement of experts from their load"
-
-
-def _balance_of(load: Array, slots: Array, slots_a_rank: int) -> list[str]:
-    """Each layer's and their mean, or dashes if the ranks were of another size."""
-    if slots.shape[1] % slots_a_rank:
-        return ["-"] * (len(load) + 1)
-    balances = []
-    for routes, own in zip(load.astype(np.float64), slots.astype(np.int64) + 1, strict=True):
-        shares = np.append(0, routes)[own] / np.bincount(own)[own]
-        ranks = shares.reshape(-1, slots_a_rank).sum(1)
-        balances.append(ranks.mean() / ranks.max() if ranks.any() else 1)
-    return [f"{each:.3f}" for each in (*balances, np.mean(balances))]
-
-
-def _from_server(given: argparse.Namespace) -> tuple[Array, Array, int]:
-    """Its recent load, its placement, and its ranks or 0."""
-    layers = Activity.read(given.server, server_flags.tls(given), given.experts).in_order()
-    if len(sizes := sorted({(len(each.recent), len(each.slots)) for each in layers})) > 1:
-        raise ValueError(f"the layers must have the same experts and slots, got {sizes}")
-    load, slots = ([getattr(each, name) for each in layers] for name in ("recent", "slots"))
-    return np.array(load), np.array(slots), len(layers[-1].ranks)
+_AS_GOOD = 0.001
 
 
 def declare(command: argparse.ArgumentParser) -> None:
-    command.epilog = "An ARRAY is as for route, or a .json file."
-    command.add_argument("--load", metavar="ARRAY", help="[layers, experts]; default: a server's")
-    server_flags.declare(command, "the default socket")
-    command.add_argument("--experts", type=int, help="only the server's layers with so many slots")
-    command.add_argument("--ep-size", type=int, help="the ranks; default: the server's routes'")
+    load_flags.declare(command, needs_config=False)
+    command.add_argument("--ep-size", type=int, help="the ranks; default: as many as now")
     command.add_argument(
         "--num-physical-experts",
         type=int,
         help="a layer's slots; default: as many as now, or one for each expert",
     )
-    command.add_argument("--current", metavar="ARRAY", help="an earlier --out, to move little from")
+    command.add_argument(
+        "--current", metavar="FILE", help="the placement that you run, to move little from"
+    )
     command.add_argument("--max-moves", type=int, help="in all layers together")
     command.add_argument("--num-nodes", type=int, default=1, help="each gets whole groups")
     command.add_argument("--num-expert-group", type=int, default=1)
     command.add_argument(
-        "--out", type=Path, help="a .safetensors file for vLLM, or .json for SGLang"
+        "--out",
+        type=Path,
+        help=".npz for vLLM, .json or .pt for SGLang, .yaml for TensorRT-LLM, or .safetensors",
     )
+
+
+def _current(argument: str, load: Load, model: Model | None) -> tuple[Array, int]:
+    """With the load's rows, and its ranks or 0."""
+    saved, (rows, experts) = placements.read("--current", argument), load.counts.shape
+    with reading.refusing("--current must fit the load", argument):
+        if saved.layers is None and model:
+            saved = saved._replace(layers=model.layers_of_rows(len(saved.slots)))
+        if len(saved.slots) == rows and not (load.numbered and saved.layers):
+            return saved.slots, saved.ranks
+        if saved.layers is None:
+            raise ValueError(f"it has {len(saved.slots)} rows, and the load {rows}; give --config")
+        slots = np.tile(np.arange(saved.slots.shape[1]) % experts, (rows, 1))
+        wanted = sorted({*load.busy.tolist(), *(each for each in saved.layers if each < rows)})
+        slots[wanted] = saved.rows_for(wanted)
+        return slots, saved.ranks
 
 
 def run(given: argparse.Namespace) -> None:
-    writing.refuse_own_input(given.out, {"--load": given.load, "--current": given.current})
-    if given.load is None:
-        load, served, ranks = _from_server(given)
-    elif given.server is None:
-        load, served, ranks = reading.load_layers("--load", given.load, "load"), None, 0
-    else:
-        raise ValueError(f"--server must not be given with --load, got {given.server!r}")
-    if given.ep_size is None and not ranks:
-        raise ValueError("--ep-size must be given, unless a server's routes have one, got nothing")
-    ep_size = ranks if given.ep_size is None else given.ep_size
-    current = served
+    load_flags.refuse_own_input("--out", given.out, given)
+    writing.refuse_own_input("--out", given.out, [("--current", given.current)])
+    if given.server and (given.load or given.routes):
+        raise ValueError(
+            f"--server must not be given with --load or --routes, got {given.server[0]!r}"
+        )
+    found, model = load_flags.read(given)
+    load = loads.add(found)
+    rows, experts = load.counts.shape
+    now, ranks = load.slots, load.ranks
     if given.current is not None:
-        current = placements.load("--current", given.current)
+        now, ranks = _current(given.current, load, model)
+    if given.ep_size is None and not ranks:
+        raise ValueError(
+            "--ep-size must be given, unless the load or --current has one, got nothing"
+        )
+    ep_size = ranks if given.ep_size is None else given.ep_size
     slots = given.num_physical_experts
     if slots is None:
-        slots = (load if current is None else current).shape[1]
-    elif given.current is None and served is not None:
-        # With ranks of another size the engine has to start anew.
-        current = served if slots * (ranks or ep_size) == served.shape[1] * ep_size else None
-    placement = local().rebalance(
-        load,
+        slots = experts if now is None else now.shape[1]
+    plan = functools.partial(
+        local().rebalance,
+        load.counts,
         num_physical_experts=slots,
         ep_size=ep_size,
-        current=current,
-        max_moves=given.max_moves,
         num_nodes=given.num_nodes,
         num_expert_group=given.num_expert_group,
     )
+    afresh = plan()  # It also checks the sizes.
+    if not ranks:
+        size = slots // ep_size
+        ranks = now.shape[1] // size if now is not None and now.shape[1] % size == 0 else ep_size
+    before = layouts.by_rank(layouts.in_order(rows, experts) if now is None else now, ranks)
+    start = layouts.resized(before, ep_size, slots // ep_size)
+    placement = plan(current=start, max_moves=given.max_moves)
+    # With nothing to keep, a layer takes the better of the two.
+    if given.max_moves is None and (now is None or before.shape[2] != slots // ep_size):
+        keeps = placement.balance > afresh.balance - _AS_GOOD
+        placement = plan(current=np.where(keeps[:, None], placement[0], afresh[0]), max_moves=0)
     if given.out is not None:
-        placements.save(given.out, placement)
+        moe_rows = model.moe_layers if model else load.busy.tolist()
+        placements.save(given.out, placement, ep_size, moe_rows, load.numbered)
 
-    if current is None:  # As the engines start.
-        current = np.tile(np.arange(slots) % load.shape[1], (len(load), 1))
+    busy = load.busy
+    old, new = layouts.balance(load.counts, before)[busy], placement.balance[busy]
+    moves = layouts.moves(before, layouts.by_rank(placement[0], ep_size))[busy]
     print("layer  before  after   moves")
-    for row in zip(
-        (*range(len(load)), "all"),
-        _balance_of(load, current, slots // ep_size),
-        (*placement.balance, placement.balance.mean()),
-        (*placement.moves, placement.moves.sum()),
-        strict=True,
+    for row in (
+        *zip(busy, old, new, moves, strict=True),
+        ("all", old.mean(), new.mean(), moves.sum()),
     ):
-        print("{:>5} {:>7} {:6.3f} {:7}".format(*row))
-    print(f"{placement.moves.mean() / slots:.1%} of the slots get an expert from another rank")
+        print("{:>5} {:7.3f} {:6.3f} {:7}".format(*row))
+    print(f"{moves.mean() / slots:.1%} of the slots get an expert from another rank")
+    print(f"The load is {load.describe()}.")

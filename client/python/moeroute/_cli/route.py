@@ -49,7 +49,7 @@ def run(given: argparse.Namespace) -> None:
     inputs = {f"--{flag}": getattr(given, name) for name, flag in flags.items()}
     folder = os.path.isdir(given.config)
     inputs["--config"] = os.path.join(given.config, "config.json") if folder else given.config
-    writing.refuse_own_input(given.out, inputs)
+    writing.refuse_own_input("--out", given.out, inputs.items())
 
     def flat(array: Array) -> Array:
         return array.reshape(-1)

@@ -16,6 +16,7 @@ from .settings import Settings
 from .spec import LayerSpec
 from .step import Step
 
+UNCOUNTED = -2  # As a plan's layer. A server could not tell requests from warm-up and padding.
 _FIRST_WAIT_SECONDS = 2.0  # So that a server that is there gets into the graphs.
 _CALL_SECONDS = 5.0
 _RETRY_SECONDS = 2.0
@@ -75,7 +76,7 @@ class Lanes:
                     layer.config,
                     layer.bias(),
                     dtype=logits.dtype,
-                    layer=layer.number,
+                    layer=UNCOUNTED,
                     **layer.tables(),
                 )
             except ValueError as error:
@@ -137,11 +138,6 @@ class Lanes:
         lane: Lane = self.open[self._engine.micro_batch()]
         return lane.route(plan, logits, **inputs)
 
-    def count(self, layer: LayerSpec, ids: Tensor) -> None:
-        """For a step that was routed locally."""
-        if (plan := self._plans.get(layer)) is not None:
-            self.open[self._engine.micro_batch()].count(plan, ids)
-
     def why_local(self, layer: LayerSpec) -> str:
         return self._why_closed or self._refused.get(layer, "")
 
@@ -176,9 +172,7 @@ class LaneLayer(Layer):
         lanes = self._lanes_for(logits)
         if routes := lanes.route(self.spec, logits, inputs):
             return routes.weights, routes.ids
-        weights, ids = super()._topk(step, logits, inputs, stock)
-        lanes.count(self.spec, ids)
-        return weights, ids
+        return super()._topk(step, logits, inputs, stock)
 
     def refresh(self) -> None:
         for lanes in self._lanes.values():

@@ -14,10 +14,11 @@ from .. import ops
 from .._api.keywords import Inputs
 from .._api.results import Alignment, Permuted, Quantized, Topk
 from . import likeness
+from .load import Load
 from .logits import LazyLogits
 from .ragged import Ragged
 from .settings import Settings
-from .spec import LayerSpec
+from .spec import LayerSpec, OwnRows
 from .step import Blocks, Quantization, Step, Sum
 
 Result = TypeVar("Result")
@@ -28,6 +29,7 @@ _ASKED = "MOEROUTE_LEAVE names it"
 class Layer:
     by_name: ClassVar["weakref.WeakValueDictionary[str, Layer]"] = weakref.WeakValueDictionary()
     stages: ClassVar[tuple[str, ...]] = ("topk",)  # Those that the mode takes, where it can.
+    _has_warned_of_load: ClassVar[bool] = False
 
     def __init__(self, spec: LayerSpec, settings: Settings) -> None:
         self.spec, self.settings = spec, settings
@@ -67,9 +69,38 @@ class Layer:
         self, step: Step, logits: Tensor, inputs: Inputs, stock: Stock
     ) -> tuple[Tensor, Tensor]:
         step.router_called = True
-        if not self.takes("topk", self.spec.why_unsupported):
-            return stock()
-        return self._topk(step, logits, inputs, stock)
+        takes = self.takes("topk", self.spec.why_unsupported)
+        weights, ids = self._topk(step, logits, inputs, stock) if takes else stock()
+        self.note_ids(step, ids)
+        return weights, ids
+
+    def _own_rows(self, step: Step, rows: int) -> OwnRows | None:
+        if Load.current is None or step.first_token is None or not self.spec.is_counted:
+            return None
+        own = self.spec.own_rows(rows)
+        return own._replace(first_token=own.first_token + step.first_token)
+
+    def note_ids(self, step: Step, ids: Tensor) -> None:
+        """For the load. An engine that maps them to slots calls this again."""
+        if own := self._own_rows(step, len(ids)):
+            step.counted = ids, own
+
+    def _record_load(self, step: Step) -> None:
+        if Load.current is None or not self.spec.is_counted:
+            return
+        if step.counted is None:
+            if not Layer._has_warned_of_load:
+                Layer._has_warned_of_load = True
+                self.spec.engine.log.warning(
+                    "moeroute cannot count the load of %s, and of layers like it: their experts "
+                    "route inside their own kernel",
+                    self.spec.name,
+                )
+            self.spec.is_counted = False
+        elif step.counted[1].rows:
+            Load.current.record(
+                self.spec, *step.counted, (each.spec for each in self.by_name.values())
+            )
 
     def _topk(
         self, step: Step, logits: Tensor, inputs: Inputs, stock: Stock
@@ -136,6 +167,7 @@ class Layer:
 
     def finish(self, step: Step) -> None:
         """After the experts."""
+        self._record_load(step)
         if self._is_announced:
             return
         # A layer that never runs must not hold the line back.

@@ -8,6 +8,7 @@ from torch import Tensor
 from .. import ops
 from .._api.keywords import Inputs
 from .layer import Layer, Stock
+from .load import Load
 from .logits import LazyLogits, count_tokens
 from .settings import STAGES, Settings
 from .spec import Gate, LayerSpec
@@ -47,12 +48,24 @@ class LocalLayer(Layer):
                 return super()._topk(step, logits, inputs, stock)
             if isinstance(logits, LazyLogits) and logits.pending():
                 step.hidden_states = logits.hidden_states
-            request = self.request(count_tokens(logits), self.spec.engine.micro_batch())
+            tokens = count_tokens(logits)
+            request = self.request(tokens, self.spec.engine.micro_batch())
             request = request.feasible(has_states=step.hidden_states is not None)
             with torch.inference_mode(False):  # For `Routed`.
-                outputs = self._route(logits, inputs, **request.options(), **step.options)
+                options = (
+                    request.options()
+                    | step.options
+                    | {"ids_into": self._room_for_ids(step, tokens)}
+                )
+                outputs = self._route(logits, inputs, **options)
             step.routed = Routed(dict(zip(ops._ROUTED, outputs, strict=True)), request)
         return step.routed.weights, step.routed.ids
+
+    def _room_for_ids(self, step: Step, tokens: int) -> Tensor | None:
+        own = self._own_rows(step, tokens)
+        room = Load.current.room(self.spec, own) if own and Load.current else None
+        dtype = getattr(torch, step.options.get("ids_dtype", "int32"))
+        return room if room is not None and (len(room), room.dtype) == (tokens, dtype) else None
 
     def finish(self, step: Step) -> None:
         if step.routed:

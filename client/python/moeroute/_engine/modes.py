@@ -7,7 +7,19 @@ from .settings import Settings
 from .shadow_mode import ShadowLayer
 from .spec import LayerSpec
 
-_CLASSES = {"local": LocalLayer, "lane": LaneLayer, "shadow": ShadowLayer}
+
+class CountingLayer(Layer):
+    """It leaves every stage to the engine, and only counts the load."""
+
+    stages = ()
+
+
+_CLASSES = {
+    "counting": CountingLayer,
+    "local": LocalLayer,
+    "lane": LaneLayer,
+    "shadow": ShadowLayer,
+}
 
 
 def layer_for(spec: LayerSpec, settings: Settings) -> Layer:

@@ -1,6 +1,8 @@
 """Placements for an engine's expert-parallel load balancer (EPLB): planned, or from a file."""
 
+import functools
 import logging
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -8,31 +10,41 @@ from torch import Tensor
 
 from .. import local
 from .._files import placements, reading
+from .._files.models import Model
 from . import settings
 
 _MOST_GROUPS = 32
+_SETTING = "MOEROUTE_EPLB_PLACEMENT"
+_read_once = functools.cache(placements.read)
 
 
-def read_saved() -> reading.Array:
-    return placements.load("MOEROUTE_EPLB_PLACEMENT", settings.eplb_placement())
+def read_saved() -> placements.Saved:
+    return _read_once(_SETTING, settings.eplb_placement())
 
 
-def _saved(layers: int, experts: int, slots: int) -> Tensor:
-    """A file may have rows for the dense layers too, which come first."""
+def saved_for(
+    layers: Sequence[int], experts: int, slots: int, ranks: int, model: Callable[[], Model]
+) -> Tensor:
+    """Those layers' rows of the file. `model` is the whole one, for a file without numbers."""
     saved = read_saved()
-    rule = "MOEROUTE_EPLB_PLACEMENT must"
-    if len(saved) < layers or saved.shape[1] != slots:
-        raise ValueError(f"{rule} have {layers} layers of {slots} slots, got {list(saved.shape)}")
-    for layer in saved[-layers:]:
-        if odd := np.setxor1d(layer, np.arange(experts)).tolist():
-            raise ValueError(
-                f"{rule} have all {experts} experts in each layer and no other, got one that "
-                f"differs by {odd[0]}"
-            )
-    return torch.tensor(saved[-layers:], dtype=torch.int64)
+    with reading.refusing(f"{_SETTING} must fit the engine", settings.eplb_placement()):
+        if saved.ranks not in (0, ranks):
+            raise ValueError(f"it is for {saved.ranks} ranks, and the engine has {ranks}")
+        if saved.slots.shape[1] != slots:
+            raise ValueError(f"it has {saved.slots.shape[1]} slots a layer, and the engine {slots}")
+        if saved.layers is None:
+            saved = saved._replace(layers=model().layers_of_rows(len(saved.slots)))
+        rows = saved.rows_for(layers)
+        for layer, row in zip(layers, rows, strict=True):
+            if len(np.setxor1d(row, np.arange(experts))):
+                raise ValueError(
+                    f"its layer {layer} has {len(set(row))} experts up to {row.max()}, and the "
+                    f"model {experts}"
+                )
+    return torch.from_numpy(rows)
 
 
-def place(
+def plan(
     load: Tensor,
     slots: int,
     groups: int,
@@ -42,8 +54,6 @@ def place(
     log: logging.Logger,
 ) -> Tensor:
     """The expert in each slot, for a load of [MoE layers, experts]."""
-    if settings.eplb_placement():
-        return _saved(load.shape[0], load.shape[1], slots)
     # Otherwise the engines' own planners take no heed of the nodes either.
     by_node = 1 < nodes <= groups <= _MOST_GROUPS and groups % nodes == 0
     placement = local().rebalance(

@@ -71,6 +71,21 @@ def switch(name: str) -> bool:
     return value == "1"
 
 
+def port_or_address(name: str, more: int = 0) -> str:
+    """[HOST:]PORT, with `more` added to the port."""
+    if not (value := text(name)):
+        return ""
+    host, colon, port = value.rpartition(":")
+    if not port.isdecimal() or not 0 < int(port) <= 65_535 - more:
+        raise ValueError(f"{name} must be HOST:PORT or PORT, got {value!r}")
+    return f"{host}{colon}{int(port) + more}"
+
+
+def metrics() -> str:
+    name = "MOEROUTE_METRICS"
+    return text(name) if text(name).startswith("unix:") else port_or_address(name)
+
+
 def eplb() -> bool:
     return switch("MOEROUTE_EPLB") | bool(eplb_placement())
 
@@ -97,8 +112,11 @@ def stages_left() -> frozenset[str]:
 
 def read(name: str) -> Settings | None:
     """Those of the variable `name`, or None. A lane may open late, so all are checked here."""
-    if (mode := mode_in(name)) != "lane":
-        return Settings(mode, leave=stages_left()) if mode else None
+    if not (mode := mode_in(name)):
+        return Settings("counting") if metrics() else None
+    metrics()
+    if mode != "lane":
+        return Settings(mode, leave=stages_left())
     return Settings(
         mode,
         unix_address(f"{name}_SERVER") or None,

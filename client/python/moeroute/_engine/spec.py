@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -51,6 +51,24 @@ class Gate(NamedTuple):
         return ""
 
 
+class Sizes(NamedTuple):
+    """What counting a layer's load needs."""
+
+    experts: int  # Logical ones.
+    topk: int
+    ranks: int  # Of expert parallelism, or 0.
+    most_tokens: int  # Of a step.
+    has_shards: bool = False  # Each rank routes a part of them.
+
+
+class OwnRows(NamedTuple):
+    """The rows of a top-k that this rank is to count, and the first one's place in the step."""
+
+    first_row: int
+    rows: int
+    first_token: int
+
+
 @dataclasses.dataclass(eq=False)
 class LayerSpec(abc.ABC):
     """An engine's adapter subclasses this.
@@ -62,6 +80,8 @@ class LayerSpec(abc.ABC):
     name: str
     number: int | None  # Among all the model's layers.
     micro_batches: int
+    sizes: Sizes
+    is_counted: bool = True  # A draft model's layers are not.
 
     @abc.abstractmethod
     def read_config(self) -> RouterConfig | str:
@@ -76,6 +96,14 @@ class LayerSpec(abc.ABC):
 
     def tables(self) -> Constants:
         return {}
+
+    def own_rows(self, rows: int) -> OwnRows:
+        """During a top-k of so many."""
+        return OwnRows(0, rows, 0)
+
+    def placement_of(self, layers: Sequence["LayerSpec"]) -> Callable[[], Tensor] | None:
+        """If their ids are slots, what gives each slot's expert, as a new int64 [layers, slots]."""
+        return None
 
     @functools.cached_property
     def config(self) -> RouterConfig:

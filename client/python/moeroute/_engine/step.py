@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .. import ops
 from .._api.results import Alignment, Permuted, Quantized
+from .spec import OwnRows
 
 
 class Blocks(NamedTuple):
@@ -111,6 +112,10 @@ class Step:
     owes_rows: bool = False  # Those are blank, since the rows have been permuted already.
     sum_waits: bool = False  # For the shared experts, whose output it is to add.
     sum: Sum | None = None
+    first_token: int | None = (
+        None  # Where its tokens lie among those that are counted, if they are.
+    )
+    counted: tuple[Tensor, OwnRows] | None = None  # The ids as the experts get them.
 
     def _made_for(self, ids: Tensor, blocks: Blocks) -> Routed | None:
         routed = self.routed

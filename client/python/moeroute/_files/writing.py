@@ -2,10 +2,9 @@
 
 import contextlib
 import io
-import json
 import os
 import stat
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,33 +14,23 @@ import safetensors.numpy
 from .reading import Array, split_name
 
 
-def refuse_own_input(out: Path | None, inputs: Mapping[str, str | None]) -> None:
-    """`inputs` has the arguments of flags that name files."""
-    for flag, argument in inputs.items():
+def refuse_own_input(flag: str, out: Path | None, inputs: Iterable[tuple[str, str | None]]) -> None:
+    """`inputs` are the flags that name files, each with its argument."""
+    for other, argument in inputs:
         with contextlib.suppress(OSError):
             if out is not None and argument is not None and out.samefile(split_name(argument)[0]):
-                raise ValueError(f"--out must not be the file of {flag}, got {str(out)!r}")
+                raise ValueError(f"{flag} must not be the file of {other}, got {str(out)!r}")
 
 
 def save(path: Path, arrays: Mapping[str, Array]) -> None:
     """Writes .safetensors if the name says so, else .npz."""
     if path.suffix.lower() == ".safetensors":
-        return _write("--out", path, safetensors.numpy.save(dict(arrays)))
+        return write("--out", path, safetensors.numpy.save(dict(arrays)))
     np.savez(buffer := io.BytesIO(), **dict[str, Any](arrays))
-    _write("--out", path, buffer.getvalue())
+    write("--out", path, buffer.getvalue())
 
 
-def save_json(path: Path, arrays: Mapping[str, Array]) -> None:
-    text = json.dumps({name: each.tolist() for name, each in arrays.items()})
-    _write("--out", path, text.encode())
-
-
-def save_array(path: Path, array: Array) -> None:
-    np.save(buffer := io.BytesIO(), array)
-    _write("--export", path, buffer.getvalue())
-
-
-def _write(flag: str, path: Path, content: bytes) -> None:
+def write(flag: str, path: Path, content: bytes) -> None:
     try:
         if path.exists() and not path.is_file():  # A pipe or a device.
             path.write_bytes(content)

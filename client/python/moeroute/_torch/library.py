@@ -35,7 +35,7 @@ def schema_of(operation: str, first: str, without: str = "", more: str = "") -> 
     """An operator's fields as a schema's arguments: its tensors, and then the rest as keywords.
 
     `first` names those that come first, with "?" after any that is optional. The others all are.
-    `more` is a last tensor that is no field.
+    `more` are last tensors that are no fields.
     """
     named = {name.removesuffix("?"): not name.endswith("?") for name in first.split()}
     fields = {

@@ -19,17 +19,13 @@ def afd_server() -> str:
 
 def afd_metrics(rank: int) -> str:
     """Where that FFN worker's own server has its metrics, if anywhere."""
-    if not (value := settings.text("MOEROUTE_AFD_METRICS")):
-        return ""
-    host, colon, port = value.rpartition(":")
-    if not port.isdecimal() or not 0 < int(port) <= 65_535 - rank:
-        raise ValueError(f"MOEROUTE_AFD_METRICS must be HOST:PORT or PORT, got {value!r}")
-    if server := afd_server():
+    value = settings.port_or_address("MOEROUTE_AFD_METRICS", rank)
+    if value and (server := afd_server()):
         raise ValueError(
             "MOEROUTE_AFD_METRICS must not be set with MOEROUTE_AFD_SERVER, whose server has "
             f"--metrics, got {value!r} and {server!r}"
         )
-    return f"{host}{colon}{int(port) + rank}"
+    return value
 
 
 def read() -> settings.Settings | None:
@@ -40,6 +36,7 @@ def read() -> settings.Settings | None:
         raise ValueError(f"MOEROUTE_VLLM must be local or unset with MOEROUTE_AFD=1, got {mode!r}")
     afd_server()
     afd_metrics(0)
+    settings.metrics()
     return settings.Settings("local", leave=settings.stages_left())
 
 

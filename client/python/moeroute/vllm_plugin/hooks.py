@@ -5,7 +5,7 @@ It has none for what the experts call. So no class is exchanged here, and these 
 
     MoERunner.__init__           to find every layer
     a runner's _forward_impl     to see its step, and to stand in for its gate
-    a router's _compute_routing  for the top-k, and its _apply_eplb_mapping once that has mapped
+    a router's _compute_routing  for the top-k, and its _apply_eplb_mapping for the ids that count
     the `forward` of a gate that the model calls itself, which then waits for the step
     the three of _add_shared_in_step, so that one kernel sums the routed and the shared experts
     the functions of _IN_A_STEP, which are vLLM's own at any other time
@@ -33,7 +33,7 @@ from .._engine.local_mode import LocalLayer
 from .._engine.logits import count_tokens
 from .._engine.modes import layer_for
 from .._engine.step import Step, Sum
-from . import back_ends, config, own_gates, refresh, report
+from . import back_ends, config, load, own_gates, refresh, report
 from .afd.layer import ExchangeLayer
 from .config import LOG
 from .spec import TRITON_KERNELS, VllmSpec, is_linear
@@ -110,6 +110,7 @@ def _forward_impl(
     outer, step = _THREAD.running, _THREAD.next_step or Step()
     adds_shared = _THREAD.entered is runner and _adds_shared(layer, runner)
     _THREAD.next_step = _THREAD.entered = None
+    step.first_token = step.first_token or 0
     _wrap_experts()
     if spec.models_gate and router_logits.shape[-1] == spec.models_gate.input_size:
         stock = functools.partial(type(spec.models_gate).forward, spec.models_gate)
@@ -168,12 +169,15 @@ def _compute_routing(
     return layer.topk(step, router_logits, inputs, stock)
 
 
-def _apply_eplb_mapping(spec: VllmSpec, topk_ids: Tensor) -> Any:
-    step = _THREAD.running[1] if _THREAD.running else Step()
+def _apply_eplb_mapping(layer: Layer, spec: VllmSpec, topk_ids: Tensor) -> Tensor:
+    running, step = _THREAD.running or (None, Step())
     if step.routed and step.routed.ids is topk_ids and "num_physical_experts" in step.options:
         spec.record_load(topk_ids)
-        return topk_ids
-    return type(spec.router)._apply_eplb_mapping(spec.router, topk_ids)
+    else:
+        topk_ids = type(spec.router)._apply_eplb_mapping(spec.router, topk_ids)
+    if running is layer:
+        layer.note_ids(step, topk_ids)
+    return topk_ids
 
 
 def _adds_shared(layer: Layer, runner: Any) -> bool:
@@ -269,9 +273,12 @@ def _finding_layers(stock: Callable[..., None]) -> Callable[..., None]:
         runner._forward_impl = functools.partial(_forward_impl, layer, spec)
         if spec.has_known_router:
             runner.router._compute_routing = functools.partial(_compute_routing, layer, spec)
-            runner.router._apply_eplb_mapping = functools.partial(_apply_eplb_mapping, spec)
         else:
             layer.note("topk", spec.why_unsupported)
+        if isinstance(runner.router, BaseRouter):
+            runner.router._apply_eplb_mapping = functools.partial(_apply_eplb_mapping, layer, spec)
+        if not config.afd():
+            load.start(engine, settings.server or "" if settings.mode == "lane" else None)
         # What follows changes the compiled model, so it must change the key of vLLM's cache too.
         if not (isinstance(layer, LocalLayer) and isinstance(engine.additional_config, dict)):
             return
@@ -347,6 +354,7 @@ def install(mode: str) -> None:
         LOG.warning("moeroute leaves a launch, as it does not fit this vLLM: %s", reason)
     else:
         moe_runner.get_layer_from_name = _looking_up(moe_runner.get_layer_from_name)
+    load.install(signature_mismatch)
     _unwrapped[:] = _IN_A_STEP
     _wrap_experts()
     LOG.info("moeroute routes MoE layers in %s mode", mode)

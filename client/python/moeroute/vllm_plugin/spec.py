@@ -1,13 +1,17 @@
 """One of vLLM's MoE layers, in moeroute's terms."""
 
 import functools
+import math
 import re
 import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config
+from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.router import base_router
 from vllm.model_executor.layers.fused_moe.router.custom_routing_router import CustomRoutingRouter
 from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import FusedTopKBiasRouter
@@ -16,11 +20,13 @@ from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import ReplicatedLinear, UnquantizedLinearMethod
+from vllm.v1.worker import ubatching
 from vllm.v1.worker.ubatching import dbo_current_ubatch_id
 
 from .. import RouterConfig
 from .._api.keywords import Constants, Inputs
-from .._engine.spec import Engine, Gate, LayerSpec
+from .._engine.spec import Engine, Gate, LayerSpec, OwnRows, Sizes
+from . import config
 from .config import LOG
 
 VLLM = Engine("vLLM", LOG, dbo_current_ubatch_id)
@@ -58,11 +64,33 @@ def _same_slots(count: int, device: torch.device) -> tuple[Tensor, Tensor]:
     return slots[:, None].to(device), torch.ones_like(slots).to(device)
 
 
+def number_in(layer_name: str) -> int | None:
+    number = re.search(r"\.(\d{1,3})\.", layer_name)
+    return int(number[1]) if number else None
+
+
 class VllmSpec(LayerSpec):
     def __init__(self, runner: Any) -> None:
-        number = re.search(r"\.(\d{1,3})\.", runner.layer_name)
-        micro_batches = max(get_current_vllm_config().parallel_config.num_ubatches, 1)
-        super().__init__(VLLM, runner.layer_name, int(number[1]) if number else None, micro_batches)
+        engine, moe, number = (
+            get_current_vllm_config(),
+            runner.moe_config,
+            number_in(runner.layer_name),
+        )
+        in_runs = moe.use_ep and engine.parallel_config.expert_placement_strategy == "linear"
+        sizes = Sizes(
+            moe.num_logical_experts,
+            moe.experts_per_token,
+            moe.ep_size if in_runs else 0,
+            engine.scheduler_config.max_num_batched_tokens,
+            moe.is_sequence_parallel,
+        )
+        micro_batches = max(engine.parallel_config.num_ubatches, 1)
+        super().__init__(VLLM, runner.layer_name, number, micro_batches, sizes)
+        text_config = getattr(engine.model_config, "hf_text_config", None)
+        layers = getattr(text_config, "num_hidden_layers", math.inf)
+        self.is_counted = (
+            number is not None and number < layers and not re.search("mtp|draft", self.name)
+        )
         self.runner, self.router = runner, runner.router
         self.own_gate = runner.gate  # afd-plugin may take it from the runner.
         # A gate that the model calls, and the `forward` that has it wait for the runner's step.
@@ -185,6 +213,29 @@ class VllmSpec(LayerSpec):
             state.should_record_tensor,
             state.num_unpadded_tokens_tensors[dbo_current_ubatch_id()],
         )
+
+    def own_rows(self, rows: int) -> OwnRows:
+        """Tensor-parallel ranks route the same tokens, or each a shard, and may gather others'."""
+        moe, first, rank = self.runner.moe_config, 0, get_tensor_model_parallel_rank()
+        shards = moe.sp_size if moe.is_sequence_parallel else 1
+        if self.runner.do_naive_dispatch_combine:
+            ranks = get_forward_context().dp_metadata
+            sizes = ranks.local_sizes if ranks else [rows // shards] * shards
+            place = moe.dp_rank * shards + rank % shards
+            first, rows = sum(sizes[:place]), sizes[place]
+        # Without it, a step's first micro-batch stands for all of them.
+        offset = getattr(ubatching, "dbo_current_ubatch_token_offset", None)
+        if rank >= shards or (offset is None and dbo_current_ubatch_id() and not config.afd()):
+            rows = 0
+        return OwnRows(first, rows, rank * rows + (offset() if offset else 0))
+
+    def placement_of(self, layers: Sequence[LayerSpec]) -> Callable[[], Tensor] | None:
+        state = getattr(self.runner, "_moeroute_eplb", None)
+        if state is None:
+            return None
+        names = [each.layer_name for each in state.model.moe_layers]
+        rows = state.physical_to_logical_map.new_tensor([names.index(each.name) for each in layers])
+        return lambda: state.physical_to_logical_map.index_select(0, rows)
 
     def inputs(self, tokens: int, input_ids: Tensor | None) -> Inputs:
         masks = self._setting("masks_padding", False)  # Later releases give padding ids of -1.

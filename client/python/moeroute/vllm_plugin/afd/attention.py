@@ -8,6 +8,7 @@ from torch import Tensor
 from vllm.v1.worker.ubatching import dbo_current_ubatch_id
 
 from ... import Source, connect
+from ..load import Running
 from .peers import Peers
 from .rendezvous import Json, Worker
 
@@ -57,8 +58,9 @@ class Attention:
             raise ConnectionError(f"{self._me} cannot take a step: {reason}")
         self._steps += 1
         self.step.fill_(self._steps)
-        if self._place == 0:  # Every payload has all workers' token counts.
-            self._peers.announce(self._ffn, [self._steps, payload])
+        # Every payload has all workers' row counts, but not how many of those are requests' tokens.
+        own = payload if self._place == 0 else None
+        self._peers.announce(self._ffn, [self._steps, self._place, Running.tokens, own])
 
     def send(self, hidden_states: Tensor, logits: Tensor | None, layer: int) -> None:
         logits = (

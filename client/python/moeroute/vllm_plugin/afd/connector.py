@@ -96,14 +96,19 @@ class _FfnSteps(AFDControlPlane):
         places = (each.rank * len(counts) // self._attention_size for each in self._sources)
         return [max(counts[place], 1) for place in places]
 
+    def _by_micro_batch(self, payload: Any) -> dict[int, list[int]]:
+        return {at: self._rows(each) for at, each in payload.dp_metadata_list.items()}
+
     def update_state_from_dp_metadata(self, payload: Any) -> None:
-        self._end.prepare({at: self._rows(each) for at, each in payload.dp_metadata_list.items()})
+        self._end.prepare(self._by_micro_batch(payload))
 
     def send_dp_metadata_list(self, payload: Any) -> None:
         raise RuntimeError("only an attention worker begins steps, got an FFN worker")
 
     def recv_dp_metadata_list(self) -> Any:
-        return messages.decode_control_payload(self._end.next_step().encode())
+        payload = messages.decode_control_payload(self._end.next_step().encode())
+        self._end.rows = self._by_micro_batch(payload)
+        return payload
 
 
 class Connector(P2pNcclAFDConnector):

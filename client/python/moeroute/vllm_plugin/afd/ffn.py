@@ -11,8 +11,9 @@ from torch import Tensor
 
 from ... import Lane, Server, _native, connect, serve
 from ..._engine.layer import Layer
-from ..._engine.step import Blocks, Step
-from .. import config, hooks
+from ..._engine.load import Load
+from ..._engine.step import Blocks
+from .. import config, hooks, load
 from ..config import LOG
 from .layer import ExchangeLayer
 from .peers import Peers
@@ -34,7 +35,6 @@ class _MicroBatch:
     rows: list[int]
     place: int = 0  # Of its layer, among those that cross.
     blocks: Blocks | None = None
-    uncounted: Step | None = None  # If the layer routes it itself.
 
 
 def _embed(me: Worker, port: int, device: torch.device) -> Server:
@@ -59,6 +59,9 @@ class Ffn:
         self._step = torch.zeros(1, dtype=torch.int64, device=device)
         self._begun = False
         self._sources = 0
+        self._steps = 0
+        self._announced: dict[tuple[int, int], tuple[int, str]] = {}  # By step and source.
+        self.rows: dict[int, list[int]] = {}  # Of the last step, by micro-batch and source.
 
     def open(self, vllm_config: Any, afd_config: Any, shape: Shape) -> Json:
         """Gives what its sources need."""
@@ -75,6 +78,12 @@ class Ffn:
         }
         for each in self._experts.values():
             each.make_plan(router, model.dtype)
+            # Each micro-batch's tokens are counted in a part of their own.
+            each.spec.sizes = each.spec.sizes._replace(
+                most_tokens=shape.sources * shape.max_tokens * shape.micro_batches
+            )
+        self._most_tokens = shape.sources * shape.max_tokens
+        load.start(vllm_config, address)
 
         self._layers = [
             layer
@@ -125,18 +134,40 @@ class Ffn:
             for source in range(self._sources):
                 lane.give_up(source)
 
+    def _announcement(self, source: int) -> tuple[int, str]:
+        """Waits for that source's token count in this step. The first's comes with the payload."""
+        while (self._steps, source) not in self._announced:
+            if (announced := self._peers.next_step()) is None:
+                if reason := self._peers.failure():
+                    self.close()  # The other sources may be waiting.
+                    raise ConnectionError(f"{self._me} cannot take a step: {reason}")
+                raise SystemExit  # It was closed. This ends the loop's thread quietly.
+            step, place, tokens, payload = announced
+            self._announced[step, place] = tokens, payload
+        return self._announced[self._steps, source]
+
+    def _count_last_step(self) -> None:
+        """Each source's tokens come first in its rows, and padding after them."""
+        firsts = {at: at * self._most_tokens for at in self.rows}
+        for source in range(self._sources):
+            tokens, _ = self._announcement(source)
+            del self._announced[self._steps, source]
+            for at, rows in sorted(self.rows.items()):
+                if Load.current and tokens > 0:
+                    Load.current.count(firsts[at], min(tokens, rows[source]))
+                tokens -= rows[source]
+                firsts[at] += rows[source]
+
     def next_step(self) -> str:
         """Waits for an attention worker to begin one, and gives its payload."""
-        if (announced := self._peers.next_step()) is None:
-            if reason := self._peers.failure():
-                self.close()  # The other sources may be waiting.
-                raise ConnectionError(f"{self._me} cannot take a step: {reason}")
-            raise SystemExit  # It was closed. This ends the loop's thread, and reports no error.
-        step, payload = announced
-        self._step.fill_(step)
-        if step == 2 and (reason := self._lanes[0].stats().why_slow):
+        if self._steps:
+            self._count_last_step()
+        self._steps += 1
+        _, payload = self._announcement(0)
+        self._step.fill_(self._steps)
+        if self._steps == 2 and (reason := self._lanes[0].stats().why_slow):
             LOG.warning("moeroute's exchange is slow: %s", reason)
-        return str(payload)
+        return payload
 
     def prepare(self, rows: dict[int, list[int]]) -> None:
         """For a step that is run or captured, and not for a replay. `rows` are by micro-batch."""
@@ -167,17 +198,13 @@ class Ffn:
         if not (experts := self._experts.get(self._layers[batch.place])):
             return routes.hidden_states, None, batch.rows
         step = experts.step_for(routes, batch.blocks)
-        batch.uncounted = None if step.routed else step
+        step.first_token = micro_batch * self._most_tokens
         hooks.give_step(step)
         return routes.hidden_states, experts.logits_for(routes.hidden_states), batch.rows
 
     def reply(self, micro_batch: int, output: Tensor) -> None:
         batch = self._batches[micro_batch]
         batch.lane.reply(output.detach())
-        experts = self._experts.get(self._layers[batch.place])
-        if experts and experts.plan and batch.uncounted and batch.uncounted.routed:
-            # Only now, when no source waits for it.
-            batch.lane.count(experts.plan, batch.uncounted.routed.ids)
         batch.place += 1
         if batch.place < len(self._layers):
             self._expect(batch)  # So that the server routes it while the other micro-batch runs.

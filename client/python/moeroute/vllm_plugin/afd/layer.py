@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ... import Lane, Plan, Router, Routes
-from ..._engine.lane_mode import total_stats
+from ..._engine.lane_mode import UNCOUNTED, total_stats
 from ..._engine.local_mode import LocalLayer
 from ..._engine.settings import Settings
 from ..._engine.step import Blocks, Request, Routed, Step
@@ -45,7 +45,7 @@ class ExchangeLayer(LocalLayer):
         self.plan = router.plan(
             self.spec.config,
             dtype=dtype if self.has_gate else gate.out_dtype or gate.weight.dtype,
-            layer=self.spec.number,
+            layer=UNCOUNTED,
             block_size=_LARGEST_BLOCK,
             map_after=self._expert_map is not None,
             expert_map=self._expert_map,
