@@ -45,7 +45,7 @@ class Rank:
         self._graph = functools.cache(self._capture)
         self._pool = torch.cuda.graph_pool_handle()
         self._states = functools.cache(lambda rows: torch.randn(rows, inputs, dtype=torch.bfloat16))
-        self._flush = torch.empty(1 << 27, dtype=torch.uint8)
+        self._flush = torch.zeros(1 << 25)
         self.samples: list[tuple[int, int, float]] = []  # Slots that have a route, routes and time.
 
     def _capture(self, slots: int, rows: int) -> tuple[torch.cuda.CUDAGraph, torch.Tensor, Any]:

@@ -93,6 +93,14 @@ struct Integers {
                                                                        : -1;
   }
 
+  // The same for an array that may also be of uint8, int16 or uint16. `limit` is below 2^15.
+  MOEROUTE_SHARED int32_t NarrowBelow(int32_t limit, int64_t i) const {
+    if (dtype < DType::kUint8) return Below(limit, i);
+    const int32_t value = dtype == DType::kUint8 ? static_cast<const volatile uint8_t*>(data)[i]
+                                                 : static_cast<const volatile uint16_t*>(data)[i];
+    return value < limit ? value : -1;
+  }
+
   MOEROUTE_SHARED void Set(int32_t i, int32_t value) const {
     if (dtype == DType::kInt64) {
       static_cast<int64_t*>(data)[i] = value;

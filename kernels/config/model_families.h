@@ -40,6 +40,8 @@ enum class Kind : uint8_t {
   kZeroExperts,    // zero_expert_num more.
   kSkipExpert,     // One more.
   kBiasSpace,      // As moe_router_bias_space says.
+  kCappedLogits,   // By moe_router_logit_softcapping.
+  kScaledLogits,   // By output_multiplier.
   kCapacity,       // Refused.
 };
 
@@ -64,8 +66,9 @@ struct Family {
   const char* experts_field = "";  // It counts before the usual spellings.
   const char* kinds_field = "mlp_layer_types";
   const char* switch_field = nullptr;  // The model is dense unless this is true.
-  std::string_view architecture;       // How its name starts, for a file without a known type.
-  std::string_view note;               // For docs/models.md.
+  bool needs_expert_scale = false;
+  std::string_view architecture;  // How its name starts, for a file without a known type.
+  std::string_view note;          // For docs/models.md.
 };
 
 std::span<const Family> Families();

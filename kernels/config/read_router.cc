@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "kernels/config/model_families.h"
 #include "kernels/names.h"
@@ -117,6 +118,7 @@ class Reader {
     config_.renormalize = Heed(family_.renormalize, kRenormalize, &ModelJson::Flag);
     config_.routed_scaling_factor = Heed(family_.scale, kScale, &ModelJson::Number);
     config_.renormalize_epsilon = family_.epsilon;
+    config_.needs_expert_scale = family_.needs_expert_scale;
     ReadKind();
     if (layer_) CheckLayer(*layer_);
     return config_;
@@ -236,6 +238,12 @@ class Reader {
         if (model_.Text({"moe_router_bias_space"}, "score") != "logit") break;
         config_.rule = Rule::kBiasedLogits;
         config_.renormalize_epsilon = 1e-20;
+        break;
+      case kCappedLogits:
+        config_.logit_softcap = std::max(model_.Number({"moe_router_logit_softcapping"}, 0), 0.0);
+        break;
+      case kScaledLogits:
+        config_.logit_scale = model_.Number({"output_multiplier"}, std::sqrt(1.0 / 32));
         break;
       case kPlain:
       case kCapacity: break;

@@ -41,6 +41,10 @@ struct RouterConfig {
   double jitter = 0;  // Of kSparseMixer.
   // So many more logits end each row. They are of shared experts, which are weighed with the picks.
   int64_t num_shared_logits = 0;
+  // Before all else a logit is multiplied by the scale, and then becomes cap * tanh(x / cap).
+  double logit_scale = 1;
+  double logit_softcap = 0;         // 0 for none.
+  bool needs_expert_scale = false;  // The model has one in its checkpoint.
 };
 
 }  // namespace moeroute

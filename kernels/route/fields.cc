@@ -35,6 +35,9 @@ void ListFields(Route& op, FieldList& fields) {
   fields.Parameter("config.rule", op.config.rule);
   fields.Parameter("config.jitter", op.config.jitter);
   fields.Parameter("config.num_shared_logits", op.config.num_shared_logits);
+  fields.Parameter("config.logit_scale", op.config.logit_scale);
+  fields.Parameter("config.logit_softcap", op.config.logit_softcap);
+  fields.Parameter("config.needs_expert_scale", op.config.needs_expert_scale);
   fields.Parameter("ids_dtype", op.ids_dtype);
   fields.Parameter("ep_size", op.ep_size);
   fields.Parameter("ep_rank", op.ep_rank);

@@ -13,6 +13,10 @@
 namespace moeroute::kernels {
 namespace {
 
+// Engines return the routed experts in one or two bytes each.
+constexpr DTypes kReplayTypes = {DType::kInt32, DType::kUint32, DType::kInt64,
+                                 DType::kUint8, DType::kInt16,  DType::kUint16};
+
 // Each stage of a route, as the operator that it is.
 
 Gate GateOf(const Route& op) { return {op.hidden_states, op.gate_weight, op.gate_bias}; }
@@ -142,7 +146,7 @@ bool CheckLogitsOrGate(const Route& op, Checker& check) {
 bool CheckReplay(const Route& op, Checker& check) {
   const Tensor& ids = op.replay_ids;
   if (op.balanced) return check.Absent("replay_ids", ids, "with balanced");
-  return !ids.given() || (check.Matrix("replay_ids", ids, kIdTypes, "[tokens, topk]") &&
+  return !ids.given() || (check.Matrix("replay_ids", ids, kReplayTypes, "[tokens, topk]") &&
                           check.That(ids.rows() == TokensOf(op) && ids.columns() == op.config.topk,
                                      "replay_ids must have shape [%d, %d] (tokens, topk), got %s",
                                      TokensOf(op), op.config.topk, ids.ToString()));
@@ -163,6 +167,9 @@ bool CheckSelection(const Route& op, Checker& check) {
     return false;
   }
   if (op.balanced) return true;
+  check.That(op.expert_scale.given() || !op.config.needs_expert_scale,
+             "expert_scale must be given with config.needs_expert_scale (it is the checkpoint's "
+             "per_expert_scale, or its global_scale for every logit), got nothing");
   check.That(op.topn_per_rank == 0, "topn_per_rank must be 0 without balanced, got %d",
              op.topn_per_rank);
   if (op.config.hash_routing) return CheckHashTable(selection, op.input_ids, op.tid2eid, check);

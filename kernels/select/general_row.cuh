@@ -13,12 +13,14 @@ class GeneralRow {
     return ReadsLogits(args) ? AlignShared(4 * KeySlots(args) + 2 * args.topk) : 0;
   }
 
-  __device__ GeneralRow(const SelectArgs& args, const RowLayout& layout, char* shared, int row)
+  __device__ GeneralRow(const SelectArgs& args, const RowLayout& layout, char* shared, int row,
+                        bool adjusts = false)
       : args_(args),
         layout_(layout),
         first_logit_(row * args.logits_stride),
         keys_(reinterpret_cast<int32_t*>(shared)),
-        picks_(reinterpret_cast<int16_t*>(keys_ + KeySlots(args))) {}
+        picks_(reinterpret_cast<int16_t*>(keys_ + KeySlots(args))),
+        adjusts_(adjusts) {}
 
   // Writes the row's routed slots.
   __device__ __forceinline__ void Write(const RowWriter& out) {
@@ -57,6 +59,11 @@ class GeneralRow {
  protected:
   static constexpr int kRun = 8;  // Consecutive experts that a lane scores at a time.
 
+  __device__ __forceinline__ float LogitOf(int column) const {
+    const float logit = args_.logits[first_logit_ + column];
+    return adjusts_ ? AdjustedLogit(args_, logit) : logit;
+  }
+
   struct Candidate {
     // In ascending order of id.
     __device__ void Consider(int32_t other_key, int32_t other_id) {
@@ -91,6 +98,10 @@ class GeneralRow {
       const int first = start + Lane() * kRun;
       float logits[kRun];
       load.Widen(args_.logits.dtype, logits);
+      if (adjusts_) {
+#pragma unroll
+        for (float& logit : logits) logit = AdjustedLogit(args_, logit);
+      }
       load.Fetch(args_.logits, first_logit_, first + kRun * kWarpSize, args_.experts,
                  layout_.logits_aligned);
       body(first, logits);
@@ -130,7 +141,7 @@ class GeneralRow {
 
   // 0 for -1.
   __device__ __forceinline__ float ScoreOf(int32_t expert) const {
-    float score[1] = {expert < 0 ? 0.0F : args_.logits[first_logit_ + expert]};
+    float score[1] = {expert < 0 ? 0.0F : LogitOf(expert)};
     Score<false>(score);
     return expert < 0 ? 0.0F : score[0];
   }
@@ -165,7 +176,7 @@ class GeneralRow {
     int unmasked = 0;
 #pragma unroll 1
     for (int expert = Lane(); expert < args_.experts; expert += kWarpSize) {
-      finite &= IsFinite(args_.logits[first_logit_ + expert]);
+      finite &= IsFinite(LogitOf(expert));
       unmasked += keys_[Skewed(expert)] != kKeyOfMinusInfinity;
     }
     return __all_sync(kAllLanes, finite) && __reduce_add_sync(kAllLanes, unmasked) >= args_.topk;
@@ -256,6 +267,7 @@ class GeneralRow {
   int64_t first_logit_;
   int32_t* keys_;
   int16_t* picks_;
+  bool adjusts_;     // Known to be false in every kernel but that of the unusual rules.
   float shift_ = 0;  // Softmax: the largest logit, and 1 / the sum of the terms.
   float factor_ = 0;
 };

@@ -88,10 +88,28 @@ struct SelectArgs {
   int32_t shared_logits = 0;
   bool sparse_mixer = false;
   float mixer_band = 0;
+  float logit_scale = 1;
+  float logit_softcap = 0;
 };
 
 MOEROUTE_SHARED bool ReadsLogits(const SelectArgs& args) {
   return args.mode < SelectMode::kBalanced;
+}
+
+MOEROUTE_SHARED bool AdjustsLogits(const SelectArgs& args) {
+  return args.logit_scale != 1 || args.logit_softcap != 0;
+}
+
+// Both back ends round each of these steps alike, which their libraries' tanh would not.
+MOEROUTE_SHARED float AdjustedLogit(const SelectArgs& args, float logit) {
+  const float scaled = logit * args.logit_scale;
+  if (args.logit_softcap == 0 || scaled != scaled) return scaled;
+  // tanh(x) is e / (e + 2), where e = exp(2x) - 1. That is found for a 64th of it, and doubled up.
+  const double small = Clamp(static_cast<double>(scaled) / args.logit_softcap, -20.0, 20.0) / 32;
+  double e = 0;
+  for (int term = 14; term > 0; --term) e = small / term * (1 + e);
+  for (int doubling = 0; doubling < 6; ++doubling) e *= e + 2;
+  return static_cast<float>(args.logit_softcap * (e / (e + 2)));
 }
 
 // Then a GPU has a kernel of its own for it, which is never fused with a grouping.
@@ -99,7 +117,7 @@ inline bool IsUnusual(const SelectArgs& args) {
   return ReadsLogits(args) &&
          ((args.replay_ids.data != nullptr && args.row_states == nullptr) ||
           (args.on_logits && args.bias.data != nullptr) || args.expert_scale.data != nullptr ||
-          args.runs > 1 || args.shared_logits > 0 || args.sparse_mixer);
+          args.runs > 1 || args.shared_logits > 0 || args.sparse_mixer || AdjustsLogits(args));
 }
 
 // Keys are floats mapped to integers of the same order, with -0 as +0 and NaN as -inf.
@@ -189,7 +207,7 @@ class RowWriter {
   // The pick of a row that is replayed or hashed, or -1.
   MOEROUTE_SHARED int32_t ListedExpert(int32_t slot) const {
     if (masked()) return -1;
-    if (replayed()) return args_.replay_ids.Below(args_.experts, row_ * args_.topk + slot);
+    if (replayed()) return args_.replay_ids.NarrowBelow(args_.experts, row_ * args_.topk + slot);
     const int64_t token = args_.token_ids.Below(args_.table_rows, row_);
     return token < 0 ? -1 : args_.table.Below(args_.experts, token * args_.topk + slot);
   }

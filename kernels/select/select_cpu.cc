@@ -43,7 +43,11 @@ class RowSelector {
 
   void Write(const RowWriter& out, int32_t logits_row) {
     first_logit_ = logits_row * args_.logits_stride;
-    const float largest = Widen(args_.logits, first_logit_, logits_);
+    float largest = Widen(args_.logits, first_logit_, logits_);
+    if (MOEROUTE_RARELY(AdjustsLogits(args_))) {
+      for (int e = 0; e < experts_; ++e) logits_[e] = AdjustedLogit(args_, logits_[e]);
+      largest = Widen({logits_}, 0, logits_);
+    }
     largest < kTameLimit ? ScoreAll<true>() : ScoreAll<false>();
     const int topk = args_.topk;
     if (!out.ranked()) {
@@ -62,7 +66,9 @@ class RowSelector {
   }
 
   // For Weighing.
-  float Logit(int column) const { return args_.logits[first_logit_ + column]; }
+  float Logit(int column) const {
+    return AdjustedLogit(args_, args_.logits[first_logit_ + column]);
+  }
   float Score(int expert) const { return scores_[expert]; }
   static float Exp(float x) { return hn::GetLane(HWY_NAMESPACE::Exp<false>(Splat(x))); }
   static float Sigmoid(float x) { return hn::GetLane(HWY_NAMESPACE::Sigmoid<false>(Splat(x))); }

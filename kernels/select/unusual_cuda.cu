@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(kSelectWarpsPerBlock* kWarpSize)
   AwaitEarlierKernels(/*leaves_room=*/false);
   if (SwitchedOff(args.only_if)) return;
   const RowWriter out(args, row, row < LiveRows(args.live_rows, args.rows), id_copy);
-  UnusualRow(args, layout, shared, row).Write(out);
+  UnusualRow(args, layout, shared, row, AdjustsLogits(args)).Write(out);
 }
 
 }  // namespace

@@ -27,7 +27,7 @@ class UnusualRow : private GeneralRow {
   }
 
   // For Weighing.
-  __device__ float Logit(int column) const { return args_.logits[first_logit_ + column]; }
+  __device__ float Logit(int column) const { return LogitOf(column); }
   __device__ __forceinline__ float Score(int expert) const { return ScoreOf(expert); }
   static __device__ float Exp(float x) { return warp::Exp<false>(x); }
   static __device__ float Sigmoid(float x) { return warp::Sigmoid<false>(x); }

@@ -91,6 +91,10 @@ bool CheckRouterConfig(const RouterConfig& config, bool grouped, std::string_vie
                      own.FiniteFloat("routed_scaling_factor", config.routed_scaling_factor) &&
                      CheckSmall("renormalize_epsilon", config.renormalize_epsilon, own) &&
                      CheckSmall("renormalize_floor", config.renormalize_floor, own) &&
+                     own.FiniteFloat("logit_scale", config.logit_scale) &&
+                     own.FiniteFloat("logit_softcap", config.logit_softcap) &&
+                     own.That(config.logit_softcap >= 0,
+                              "logit_softcap must not be negative, got %g", config.logit_softcap) &&
                      CheckRule(config, own) && CheckSharedLogits(config, own);
   return check.That(valid, "%s%s", prefix, own.status().message());
 }
@@ -155,6 +159,8 @@ void LowerSelection(const Selection& selection, SelectArgs& args) {
   args.on_logits =
       config.select_on_logits || config.rule == Rule::kBiasedLogits || args.sparse_mixer;
   args.shared_logits = Narrow(config.num_shared_logits);
+  args.logit_scale = static_cast<float>(config.logit_scale);
+  args.logit_softcap = static_cast<float>(config.logit_softcap);
   args.renormalize = config.renormalize;
   args.empty_sum =
       std::max(static_cast<float>(config.renormalize_epsilon), selection.grouped ? 1e-20F : 0.0F);

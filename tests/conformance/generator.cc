@@ -317,7 +317,15 @@ Route Generator::UnusualRoute() {
   }
   if (kind >= 4 || Sometimes(3))
     op.expert_scale = NormalVector(random_, op.logits.columns(), 1, FloatType());
+  if (Sometimes(3)) config.logit_scale = OneOf({0.17, -2.0});
+  if (Sometimes(3)) config.logit_softcap = OneOf({3.0, 30.0});
   if (Sometimes(3)) op.replay_ids = Ids(rows_, config.topk, experts_);
+  if (op.replay_ids.given() && Sometimes()) {
+    Values ids = ValuesOf(op.replay_ids);
+    for (double& id : ids) id = std::clamp(id, -1.0, 4096.0);
+    op.replay_ids =
+        MatrixOf(config.topk, ids, OneOf({DType::kUint8, DType::kInt16, DType::kUint16}));
+  }
   if (Sometimes()) AddStages(op);
   return op;
 }

@@ -64,6 +64,10 @@ CASES = {
         lambda x, v: ops.route(x, expert_scale=v, topk=3, **WEIGHTS),
         lambda x, v, ids: shares(x.softmax(1), ids) * v[ids],
     ),
+    "capped_logits": (
+        lambda x, v: ops.route(x, topk=3, logit_scale=1.5, logit_softcap=2.0, **WEIGHTS),
+        lambda x, v, ids: shares((2 * (0.75 * x).tanh()).softmax(1), ids),
+    ),
     "sparse_mixer": (
         lambda x, v: ops.route(x, topk=2, rule="sparse_mixer", jitter=0.3),
         lambda x, v, ids: mixer(x, ids),
@@ -140,3 +144,36 @@ def test_rows_without_routes_of_their_own_get_none_and_spoil_none(device):
 def test_constant_weights_claim_none(device):
     like, _ = variables(device)
     assert not ops.balanced(like, num_experts=EXPERTS, topk=2, ep_size=2)[0].requires_grad
+
+
+def test_only_rows_that_fell_back_lose_their_gradient(device):
+    logits = torch.zeros(4, EXPERTS, device=device)
+    logits[1, 5:] = -torch.inf  # It has the ids and weights of a fallback, as row 0 has.
+    logits[2, 2:] = -torch.inf
+    logits[3] = torch.linspace(-93, -90, EXPERTS)  # Its sigmoids are subnormal.
+    logits.requires_grad_()
+    options = {"scoring_func": "sigmoid", "renormalize": True, "group_score": "max", **GROUPS}
+    weights, ids = ops.grouped_topk(logits, **options)
+    assert ids[:3].tolist() == [[0, 1, 2]] * 3
+    (found,) = gradients(weights, [logits])
+    assert (found.any(1)[:3].tolist(), bool(found.isfinite().all())) == ([True, True, False], True)
+
+
+def test_weights_that_were_rounded_far_from_the_formula_keep_their_gradient(device):
+    logits = torch.full((1, EXPERTS), -15.0, device=device, dtype=torch.float16, requires_grad=True)
+    scores = logits + torch.linspace(-1.5, -2, EXPERTS, device=device).half()
+    weights, ids = ops.grouped_topk(
+        scores, **GROUPS, **WEIGHTS, scoring_func="sigmoid", precision="input"
+    )
+    expected = gradients(shares(scores.float().sigmoid(), ids.long()), [scores])
+    torch.testing.assert_close(gradients(weights, [scores]), expected)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("case", ["from_hidden_states", "gate"])
+def test_autocast_leaves_them_in_float32(case, compiled, device):
+    inputs, (ours, _) = variables(device), CASES[case]
+    expected = gradients(ours(*inputs)[0], inputs)
+    run = torch.compile(ours, fullgraph=True, backend="aot_eager") if compiled else ours
+    with torch.autocast(device, torch.bfloat16):
+        torch.testing.assert_close(gradients(run(*inputs)[0], inputs), expected, atol=1e-5, rtol=0)

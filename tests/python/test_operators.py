@@ -164,3 +164,14 @@ def test_route_and_plan(router, array):
     expect(plan.route(array(X * 2)), ids=[[0, 1, 2, 8]] * 2)
     with pytest.raises(ValueError, match="logits must have the plan's dtype"):
         plan.route(array(X).half())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "given", "expected"),
+    [("uint8", [255, 3], [255, 3]), ("uint16", [255, 256], [255, -1]), ("int16", [-1, 3], [-1, 3])],
+)
+def test_replay_ids_may_be_as_narrow_as_the_engines_return_them(router, dtype, given, expected):
+    config, ids = moeroute.RouterConfig(num_experts=256, topk=2), np.array([given], dtype)
+    assert router.route(config, np.zeros((1, 256), np.float32), replay_ids=ids).ids.tolist() == [
+        expected
+    ]

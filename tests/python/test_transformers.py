@@ -175,3 +175,42 @@ def test_use_is_never_bypassed_in_silence():
         moeroute.transformers.use(model)
     with pytest.raises(ValueError, match="replaced its method already"):
         moeroute.transformers.use(model)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {
+            "model_type": "gemma4_text",
+            "enable_moe_block": True,
+            "num_experts": 8,
+            "top_k_experts": 2,
+        },
+        {"model_type": "inkling", "n_routed_experts": 6, "num_experts_per_tok": 2},
+    ],
+)
+def test_a_call_without_the_models_scale_is_refused(fields):
+    with pytest.raises(ValueError, match="expert_scale must be given"):
+        moeroute.local().route(moeroute.RouterConfig.from_dict(fields), torch.zeros(1, 8))
+
+
+def test_a_configs_scale_and_cap_are_applied():
+    logits = torch.linspace(-9, 9, 256)[None]
+    for fields, adjusted in (
+        ({"model_type": "laguna", "moe_router_logit_softcapping": 3}, 3 * (logits / 3).tanh()),
+        ({"model_type": "muse_spark", "output_multiplier": 0.25}, logits / 4),
+    ):
+        weights = moeroute.local().route(moeroute.RouterConfig.from_dict(fields), logits).weights
+        scores = adjusted.sigmoid().topk(8).values
+        torch.testing.assert_close(weights, scores / scores.sum(), atol=1e-7, rtol=0)
+
+
+def test_a_draft_has_its_own_sizes():
+    fields = {"model_type": "deepseek_v41", "num_hidden_layers": 40, "num_nextn_predict_layers": 3}
+    fields |= {
+        "n_routed_experts": 384,
+        "dspark_n_routed_experts": 128,
+        "dspark_num_experts_per_tok": 3,
+    }
+    configs = [moeroute.RouterConfig.from_dict(fields, layer) for layer in (39, 40)]
+    assert [(each.num_experts, each.topk) for each in configs] == [(384, 6), (128, 3)]

@@ -142,6 +142,8 @@ def run(router, hidden_size, experts):
     logits = next((each for each in results if each.shape[-1] == experts), None)
     if logits is None:
         logits = hidden[0] @ state["weight"].T
+    if kind.startswith(("Laguna", "MuseSpark")):  # They return them capped or scaled.
+        logits = hidden[0] @ state["weight"].T
     if "Gemma" in kind:
         logits, arrays["expert_scale"] = logits.log(), router.per_expert_scale
     if kind == "InklingTopkRouter":

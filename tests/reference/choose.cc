@@ -53,9 +53,14 @@ Score ScoreOf(const Rules& rules, float x) {
   return std::isfinite(score) && x > -105 ? Inexact(score) : Score{};
 }
 
-std::vector<float> Row(const Tensor& logits, int64_t row) {
+std::vector<float> Row(const RouterConfig& config, const Tensor& logits, int64_t row) {
   std::vector<float> values(logits.columns());
   for (int64_t e = 0; e < logits.columns(); ++e) values[e] = static_cast<float>(At(logits, row, e));
+  const double cap = static_cast<float>(config.logit_softcap);
+  for (float& x : values) {
+    x *= static_cast<float>(config.logit_scale);
+    if (cap > 0) x = static_cast<float>(cap * std::tanh(x / cap));
+  }
   return values;
 }
 
@@ -181,7 +186,7 @@ void Weigh(const Rules& rules, const std::vector<float>& x, const std::vector<Sc
 Choice ChooseRanked(const Rules& rules, const Tensor& logits, int64_t row, const Tensor& bias) {
   const RouterConfig& config = rules.config;
   const auto round = [&](float value) { return Rounded(rules.rounding, value); };
-  const std::vector<float> x = Row(logits, row);
+  const std::vector<float> x = Row(rules.config, logits, row);
   std::vector<Score> scores = Scores(rules, x);
   Choice choice;
   std::vector<Entry> experts;
@@ -230,7 +235,7 @@ Choice ChooseRanked(const Rules& rules, const Tensor& logits, int64_t row, const
 
 Choice WeighGiven(const Rules& rules, const Tensor& logits, int64_t row, std::vector<int64_t> ids) {
   Choice choice = {std::move(ids)};
-  const std::vector<float> x = Row(logits, row);
+  const std::vector<float> x = Row(rules.config, logits, row);
   Weigh(rules, x, Scores(rules, x), choice);
   return choice;
 }

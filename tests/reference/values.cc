@@ -37,6 +37,8 @@ double At(const Tensor& tensor, int64_t row, int64_t column) {
     case DType::kInt32: return tensor.as<int32_t>()[i];
     case DType::kUint32: return tensor.as<int32_t>()[i] == -1 ? -1.0 : tensor.as<uint32_t>()[i];
     case DType::kInt64: return static_cast<double>(tensor.as<int64_t>()[i]);
+    case DType::kInt16: return tensor.as<int16_t>()[i];
+    case DType::kUint16: return tensor.as<uint16_t>()[i];
     case DType::kFloat8: return Float8Of(tensor.as<uint8_t>()[i]);
     default: return tensor.as<uint8_t>()[i];
   }
@@ -52,7 +54,9 @@ void Set(const Tensor& tensor, int64_t row, int64_t column, double value) {
     case DType::kInt32:
     case DType::kUint32: tensor.as<uint32_t>()[i] = static_cast<int64_t>(value); break;
     case DType::kInt64: tensor.as<int64_t>()[i] = static_cast<int64_t>(value); break;
-    default: tensor.as<uint8_t>()[i] = static_cast<uint8_t>(value);
+    case DType::kInt16:
+    case DType::kUint16: tensor.as<uint16_t>()[i] = static_cast<int64_t>(value); break;
+    default: tensor.as<uint8_t>()[i] = static_cast<int64_t>(value);
   }
 }
 

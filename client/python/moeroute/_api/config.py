@@ -27,6 +27,9 @@ class RouterConfig:
     rule: str = "topk"
     jitter: float = 0.0
     num_shared_logits: int = 0
+    logit_scale: float = 1.0
+    logit_softcap: float = 0.0
+    needs_expert_scale: bool = False
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], layer: int | None = None) -> "RouterConfig":

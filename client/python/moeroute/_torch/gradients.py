@@ -24,7 +24,19 @@ _VARIABLES = (
     "weights",
     "shared",
 )
+_HUGE = 1e30
 _SCORING = ("none", "sigmoid", "softmax", "sqrtsoftplus")
+
+
+def _fell_back(op: Any, given: Mapping[str, Any]) -> Tensor | None:
+    """The rows that took grouped_topk's fallback. Only their weights outlast a scale of 0."""
+    if "scores" not in given and given.get("num_expert_group", 1) == 1:
+        return None
+    plain = {
+        name: each.detach() if isinstance(each, Tensor) else each for name, each in given.items()
+    }
+    marks: Tensor = op(**plain | {"routed_scaling_factor": 0.0})[0][:, :1] > 0
+    return marks
 
 
 def register(op: Any, formula: Formula, place: int, library: torch.library.Library) -> None:
@@ -47,8 +59,12 @@ def register(op: Any, formula: Formula, place: int, library: torch.library.Libra
         if not variables:
             return (None,) * len(names)
         outputs = [each.detach() for each in saved[len(ctx.names) :]]
-        _, pull_back = torch.func.vjp(lambda some: formula(given | some, outputs), variables)[:2]
-        (found,) = pull_back(gradients[place])
+        with torch.autocast(gradients[place].device.type, enabled=False):
+            given["fell_back"] = _fell_back(op, given)
+            _, pull_back = torch.func.vjp(lambda some: formula(given | some, outputs), variables)[
+                :2
+            ]
+            (found,) = pull_back(gradients[place])
         return tuple(map(found.get, names))
 
     torch.library.register_autograd(op, backward, setup_context=keep, lib=library)
@@ -99,16 +115,25 @@ def selection(default_scoring: str) -> Formula:
         name = next(name for name in _VARIABLES if given.get(name) is not None)
         scoring = given.get("scoring_func") or default_scoring
         scoring = _SCORING[scoring] if isinstance(scoring, int) else scoring
-        weights, ids = outputs[:2]
-
-        def from_rows(rows: Tensor) -> Tensor:
-            row = logits(given | {name: rows}) if name == "hidden_states" else rows.float()
-            return _weights(given, row, ids, scoring)
-
+        ids, rows = outputs[1], given[name]
         # Padding, dead rows and fallbacks have other weights, and may hold what is not finite.
-        follows = torch.isclose(from_rows(given[name].detach()), weights, rtol=0.1, atol=1e-4)
-        counts = follows.all(1, keepdim=True) & (ids >= 0).any(1, keepdim=True)
-        return torch.where(counts, from_rows(torch.where(counts, given[name], 0)), 0)
+        counts = (ids >= 0).any(1, keepdim=True)
+        if given["fell_back"] is not None:
+            counts = counts & ~given["fell_back"]
+        if name == "hidden_states":
+            counts = counts & rows.isfinite().all(1, keepdim=True)
+            rows = logits(given | {name: rows.where(counts, 0)})
+        row = rows.float() * given.get("logit_scale", 1)
+        if cap := given.get("logit_softcap"):
+            row = (cap * torch.tanh(row.where(~row.isnan(), 0) / cap)).where(
+                ~row.isnan(), torch.nan
+            )
+        if scoring == "softmax":  # Otherwise all its scores are 0.
+            counts = counts & row.detach().amax(1, keepdim=True).isfinite()
+        # A logit that is not finite has a constant score: 0, or for a sigmoid of infinity 1.
+        constants = torch.where((row > 0) & (scoring == "sigmoid"), _HUGE, -_HUGE)
+        row = row.where(row.isfinite(), constants).where(counts, 0)
+        return torch.where(counts, _weights(given, row, ids, scoring), 0)
 
     return formula
 
