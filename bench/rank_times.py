@@ -146,12 +146,19 @@ def main() -> None:
     rank, good = Rank(model, max(each.shape[2] for each in layouts.values())), 0
     print(f"{torch.cuda.get_device_name()}: microseconds, measured / advised")
     for cell in advice.cells():
-        logits = [logits_for(to_test[each], model.topk, cell[0].tokens, random) for each in layers]
+        # A small batch's time depends on chance, so more of those are drawn.
+        draws = 1 + 255 // cell[0].tokens // 2
+        logits = [
+            logits_for(to_test[each], model.topk, cell[0].tokens, random)
+            for each in layers.repeat(draws)
+        ]
         times = [
             np.mean(
                 [
                     max(map(rank.microseconds, routes_by_slot(own, model.topk, layout)))
-                    for own, layout in zip(logits, layouts[row.choice], strict=True)
+                    for own, layout in zip(
+                        logits, layouts[row.choice].repeat(draws, 0), strict=True
+                    )
                 ]
             )
             for row in cell

@@ -1,4 +1,7 @@
-"""Times quantize, permute, combine and a float32 gate beside vLLM's. Needs vLLM and a GPU."""
+"""Times quantize, permute, combine and a float32 gate beside vLLM's, and counting the load.
+
+It needs vLLM and a GPU.
+"""
 
 import functools
 from collections.abc import Callable
@@ -10,7 +13,7 @@ from vllm.model_executor.layers.fused_moe import deep_gemm_utils
 from vllm.model_executor.layers.fused_moe.router import gate_linear  # noqa: F401 For its op.
 from vllm.model_executor.layers.quantization.utils.fp8_utils import per_token_group_quant_fp8
 
-from moeroute import ops
+from moeroute import _native, ops
 
 TOKENS = (1, 16, 128, 1024, 4096)
 SHAPES = ((2048, 128), (7168, 256))
@@ -60,6 +63,13 @@ def wide_gate(hidden: int, experts: int, tokens: int) -> dict[str, Pair]:
     }
 
 
+def counting_us(tokens: int, layers: int = 58) -> float:
+    """The one launch that follows a step of DeepSeek-V3 under MOEROUTE_METRICS, for each layer."""
+    ids = torch.randint(256, (layers, tokens * 8), dtype=torch.int32)
+    totals = [torch.zeros(layers, size, dtype=torch.int64) for size in (256, 8)]
+    return time_call(lambda: _native.add_to_histogram(ids, *totals)) / layers
+
+
 def main() -> None:
     if not torch.cuda.is_available():
         raise SystemExit("this needs a GPU, and torch finds none")
@@ -73,6 +83,10 @@ def main() -> None:
                     tables.setdefault(name, {}).setdefault(label, {})[tokens] = time_call(call)
         for name, table in tables.items():
             print_table(f"{name}, {hidden} x {experts}", table)
+    print(
+        "\nCounting the load, microseconds a layer:",
+        *(f"{each}: {counting_us(each):.2f}" for each in TOKENS),
+    )
 
 
 if __name__ == "__main__":

@@ -20,6 +20,10 @@ gtest() {
   awk '/^\[ RUN/ { held = "" } { held = held $0 "\n" } /^\[  FAILED  \].* ms\)$/ { printf "%s", held }
        /^\[(       OK|  SKIPPED|  FAILED)/ { held = "" } /^needs / { skips[$0]++ }
        END { if (held ~ /^\[ RUN/) printf "%s", held; for (why in skips) print "C++: skipped " skips[why] ": " why }' "$results/$1.log"
+  if [ "$status" != 0 ] && [ ! -e "$results/$1.xml" ]; then
+    echo "C++: $1 has crashed, so its later tests have not run."
+    echo '<testcase><error/></testcase>' >"$results/$1.xml"
+  fi
   return "$status"
 }
 

@@ -8,9 +8,25 @@ constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kSlotsAtOnce = 8;
 
+// It is kept in whole words until it is used. Otherwise the compiler gives each 16-bit element a
+// register as soon as it has loaded, and so waits for one row before it asks for the next.
 template <class Element, int kWidth>
-struct alignas(kWidth * sizeof(Element)) Piece {
-  Element at[kWidth];
+struct Piece {
+  using Bits = std::conditional_t<kWidth == 1, Element, uint4>;
+
+  __device__ __forceinline__ float operator[](int i) const {
+    if constexpr (kWidth == 1) {
+      return static_cast<float>(bits);
+    } else {
+      const int at = i * sizeof(Element) / 4;
+      const uint32_t word = at == 0 ? bits.x : at == 1 ? bits.y : at == 2 ? bits.z : bits.w;
+      if constexpr (std::is_same_v<Element, float>) return BitsAs<float>(word);
+      if constexpr (std::is_same_v<Element, __half>) return WidenFloat16(i % 2 ? word >> 16 : word);
+      return BitsAs<float>(i % 2 ? word & 0xFFFF0000 : word << 16);
+    }
+  }
+
+  Bits bits;
 };
 
 // With the CPU's NaN.
@@ -26,17 +42,18 @@ __device__ __forceinline__ Element Narrow(float x) {
 
 // A thread has `kWidth` columns of a token, and a token has `parts` blocks. Each lane looks up one
 // route for its warp, and then several rows load side by side.
-template <class Element, int kWidth>
-__global__ void __launch_bounds__(kThreads)
+// `kEager` is for rows in order, which need not wait for the ids unless most may be other ranks'.
+template <class Element, int kWidth, bool kEager>
+__global__ void __launch_bounds__(kThreads, 8)
     SumRows(const __grid_constant__ SumArgs args, const Divisor parts) {
   using Columns = Piece<Element, kWidth>;
   const int token = parts.Floor(blockIdx.x);
   const int wanted = ((blockIdx.x - token * parts.value()) * kThreads + threadIdx.x) * kWidth;
   const int column = min(wanted, args.hidden - kWidth);
   const auto load = [&](const void* rows, int64_t start) {
-    return *reinterpret_cast<const Columns*>(static_cast<const Element*>(rows) + start + column);
+    const Element* const first = static_cast<const Element*>(rows) + start + column;
+    return Columns{*reinterpret_cast<const typename Columns::Bits*>(first)};
   };
-  const bool in_order = args.row_of_route.data == nullptr;
   AwaitEarlierKernels();
   if (wanted - Lane() * kWidth >= args.hidden) return;
 
@@ -46,18 +63,16 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll 1
   for (int first = token * args.topk, end = first + args.topk; first < end; first += kSlotsAtOnce) {
     Columns pieces[kSlotsAtOnce];
-    // Rows in order need not wait for the ids, unless most may be other ranks'.
-    const bool eager = in_order && args.expert_map == nullptr;
 #pragma unroll
     for (int i = 0; i < kSlotsAtOnce; ++i) {
-      if (eager && first + i < end) pieces[i] = load(args.rows, (first + i) * args.rows_stride);
+      if (kEager && first + i < end) pieces[i] = load(args.rows, (first + i) * args.rows_stride);
     }
     const int route = first + Lane();
     const bool looks = Lane() < kSlotsAtOnce && route < end;
     const float own_weight = looks ? WeightOf(args, route) : 0;
     const int32_t own_row = looks ? RowOf(args, route) : -1;
     const uint32_t kept = __ballot_sync(kAllLanes, own_row >= 0);
-    if (!eager) {
+    if (!kEager) {
 #pragma unroll
       for (int i = 0; i < kSlotsAtOnce; ++i) {
         const int32_t row = __shfl_sync(kAllLanes, own_row, i);
@@ -69,36 +84,40 @@ __global__ void __launch_bounds__(kThreads)
       const float weight = __shfl_sync(kAllLanes, own_weight, i);
       if ((kept >> i & 1) == 0) continue;
 #pragma unroll
-      for (int j = 0; j < kWidth; ++j) sums[j] += weight * static_cast<float>(pieces[i].at[j]);
+      for (int j = 0; j < kWidth; ++j) sums[j] += weight * pieces[i][j];
     }
   }
-  Columns result;
+  alignas(typename Columns::Bits) Element result[kWidth];
 #pragma unroll
   for (int j = 0; j < kWidth; ++j) {
     const float scaled = sums[j] * args.scale;
-    result.at[j] = Narrow<Element>(
-        args.shared != nullptr ? scaled + static_cast<float>(shared.at[j]) : scaled);
+    result[j] = Narrow<Element>(args.shared != nullptr ? scaled + shared[j] : scaled);
   }
   if (wanted != column) return;
-  *reinterpret_cast<Columns*>(static_cast<Element*>(args.sums) + int64_t{token} * args.hidden +
-                              column) = result;
+  Element* const to = static_cast<Element*>(args.sums) + int64_t{token} * args.hidden + column;
+  *reinterpret_cast<typename Columns::Bits*>(to) =
+      *reinterpret_cast<typename Columns::Bits*>(result);
 }
 
 template <class Element>
-auto SumRowsOf(bool aligned) {
-  return aligned ? SumRows<Element, 16 / sizeof(Element)> : SumRows<Element, 1>;
+auto SumRowsOf(bool aligned, bool eager) {
+  constexpr int kWidth = 16 / sizeof(Element);
+  if (!aligned) return SumRows<Element, 1, false>;
+  return eager ? SumRows<Element, kWidth, true> : SumRows<Element, kWidth, false>;
 }
 
-auto KernelFor(DType dtype, bool aligned) {
-  if (dtype == DType::kFloat32) return SumRowsOf<float>(aligned);
-  return dtype == DType::kFloat16 ? SumRowsOf<__half>(aligned) : SumRowsOf<__nv_bfloat16>(aligned);
+auto KernelFor(DType dtype, bool aligned, bool eager = false) {
+  if (dtype == DType::kFloat32) return SumRowsOf<float>(aligned, eager);
+  if (dtype == DType::kFloat16) return SumRowsOf<__half>(aligned, eager);
+  return SumRowsOf<__nv_bfloat16>(aligned, eager);
 }
 
 }  // namespace
 
 cudaError_t LoadSumKernels(const GpuInfo& gpu) {
   for (const DType dtype : {DType::kFloat32, DType::kFloat16, DType::kBfloat16}) {
-    const cudaError_t error = LoadKernels(gpu, KernelFor(dtype, false), KernelFor(dtype, true));
+    const cudaError_t error = LoadKernels(gpu, KernelFor(dtype, false), KernelFor(dtype, true),
+                                          KernelFor(dtype, true, true));
     if (error != cudaSuccess) return error;
   }
   return cudaSuccess;
@@ -113,7 +132,8 @@ cudaError_t LaunchSum(const SumArgs& args, const Queue& queue) {
                            16 ==
                        0;
   const int parts = CeilDiv(args.hidden, kThreads * (aligned ? 16 / size : 1));
-  return Launch(KernelFor(args.dtype, aligned), {args.tokens * parts, kWarps}, queue, args,
+  const bool eager = args.row_of_route.data == nullptr && args.expert_map == nullptr;
+  return Launch(KernelFor(args.dtype, aligned, eager), {args.tokens * parts, kWarps}, queue, args,
                 Divisor(parts));
 }
 

@@ -33,9 +33,9 @@ class Messages : public testing::Test {
 TEST_F(Messages, MalformedTensorsAreRefusedByName) {
   EXPECT_REFUSED(request.clear_gating_output(), "gating_output must be a matrix");
   EXPECT_REFUSED(logits.clear_dtype(),
-                 "gating_output.dtype must be an enumerator between 1 and 8, got 0");
+                 "gating_output.dtype must be an enumerator between 1 and 11, got 0");
   EXPECT_REFUSED(request.set_ids_dtype(static_cast<v1::DType>(77)),
-                 "ids_dtype must be an enumerator between 1 and 8, got 77");
+                 "ids_dtype must be an enumerator between 1 and 11, got 77");
   EXPECT_REFUSED(logits.add_shape(1), "gating_output must have 1 or 2 dimensions, got 3");
   EXPECT_REFUSED(logits.set_shape(0, -1), "gating_output must have dimensions between 0 and");
   EXPECT_REFUSED(logits.set_shape(0, int64_t{1} << 62),

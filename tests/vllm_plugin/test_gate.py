@@ -1,5 +1,7 @@
 """Local mode takes a layer's gate where it can, and says why where it cannot."""
 
+from unittest import mock
+
 import pytest
 import torch
 from vllm.config.lora import LoRAConfig
@@ -16,7 +18,11 @@ OWN_TOPK = {"custom_routing_function": lambda gating_output, **_: gating_output.
 
 
 def make_gate(kind=ReplicatedLinear, experts=64, **options):
-    return kind(128, experts, **{"bias": False, "params_dtype": torch.bfloat16, **options})
+    """Without vLLM's kernel for float32 weights on Hopper, which needs CuTe DSL."""
+    with mock.patch.object(GateLinear, "_register_sm90_bf16x3_warmup", create=True):
+        gate = kind(128, experts, **{"bias": False, "params_dtype": torch.bfloat16, **options})
+    gate.allow_bf16x3_router_gemm = False
+    return gate
 
 
 def load(gate):

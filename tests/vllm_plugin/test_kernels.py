@@ -22,14 +22,18 @@ def states(request, model):
 
 
 @pytest.mark.parametrize(("group_size", "power_of_two"), [(128, False), (128, True), (0, False)])
-def test_quantize_gives_vllms_bits(states, group_size, power_of_two):
+def test_quantize_gives_vllms_bits_but_for_ties(states, group_size, power_of_two):
     if group_size:
         rows, scales = per_token_group_quant_fp8(states, group_size, use_ue8m0=power_of_two)
     else:
         rows, scales = _custom_ops.scaled_fp8_quant(states, use_per_token_if_dynamic=True)
     ours = ops.quantize(states, group_size=group_size, power_of_two=power_of_two)
     assert torch.equal(ours[1], scales)
-    assert torch.equal(ours[0].view(torch.uint8), rows.view(torch.uint8))
+    # vLLM 0.36.0 multiplies by a group's reciprocal, which can move a quotient across a tie.
+    quotients = states.double() / scales.double().repeat_interleave(group_size or 2048, 1)
+    differs = ours[0].view(torch.uint8) != rows.view(torch.uint8)
+    halfway = (ours[0].double() + rows.double()) / 2
+    torch.testing.assert_close(quotients[differs], halfway[differs], rtol=3e-7, atol=0)
 
 
 def test_permute_and_combine_give_vllms_rows_and_sums(states, monkeypatch):

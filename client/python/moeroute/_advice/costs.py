@@ -23,11 +23,11 @@ GPUS = {
     "h800": Gpu(3350, 989),
     "l40s": Gpu(864, 362),
 }
-# Fitted by bench/rank_times.py. Reading and multiplying overlap, so a slot seems to be read a
-# little faster than the memory allows.
-_FIXED_US = 49.0
-_OF_THE_BANDWIDTH = 1.1
-_OF_THE_FLOPS = 0.3
+# Fitted by bench/rank_times.py, on an H200. The first two overlap, so a slot seems to be read at
+# the memory's full rate.
+_FIXED_US = 39.0
+_OF_THE_BANDWIDTH = 1.0
+_OF_THE_FLOPS = 0.38
 
 
 class Costs(NamedTuple):

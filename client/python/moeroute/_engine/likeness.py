@@ -7,9 +7,15 @@ from .._api.results import Alignment, Permuted, Quantized
 from .ragged import Ragged
 
 
+def _same_codes(ours: Tensor, theirs: Tensor) -> Tensor:
+    """By row. An engine may multiply by a scale's reciprocal, and so round a tie the other way."""
+    codes = [each.view(torch.uint8).short() for each in (ours, theirs)]
+    return ((codes[0] - codes[1]).abs() <= 1).all(1)
+
+
 def quantized(states: Tensor, ours: Quantized, theirs: Quantized) -> Tensor:
-    """The same bits, in the rows that are finite."""
-    same = (ours.rows.view(torch.uint8) == theirs.rows.view(torch.uint8)).all(1)
+    """The same scales and values, in the rows that are finite."""
+    same = _same_codes(ours.rows, theirs.rows)
     same &= (ours.scales == theirs.scales).all(1)
     verdict: Tensor = (same | ~states.isfinite().all(1)).all()
     return verdict
@@ -27,7 +33,7 @@ def aligned(routes: int, size: int, ours: Alignment, theirs: Alignment) -> Tenso
 
 
 def permuted(ours: Permuted, theirs: Permuted) -> Tensor:
-    """Each route has the same bits, in the same expert's rows."""
+    """Each route has the same values, in the same expert's rows."""
     kept = ours.row_of_route.flatten() >= 0
 
     def by_route(each: Permuted) -> tuple[Tensor, ...]:
@@ -35,7 +41,8 @@ def permuted(ours: Permuted, theirs: Permuted) -> Tensor:
         experts = torch.searchsorted(ours.expert_ends, rows, right=True)[:, None]
         return each.rows.view(torch.uint8)[rows], each.scales.T[rows].view(torch.int32), experts
 
-    same = [(a == b).all(1) for a, b in zip(by_route(ours), by_route(theirs), strict=True)]
+    rows, *others = zip(by_route(ours), by_route(theirs), strict=True)
+    same = [_same_codes(*rows), *((a == b).all(1) for a, b in others)]
     verdict: Tensor = (torch.stack(same).all(0) | ~kept).all()
     return verdict
 
