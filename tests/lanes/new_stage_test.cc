@@ -95,11 +95,14 @@ TEST_P(NewStage, RunsInALanesServerAndInItsFallback) {
   if (device.is_cuda()) gpu.gpu = OrDie(kernels::InfoOf(device));
   const lane::ServingDevice* const server = device.is_cuda() ? &gpu : nullptr;
   const auto poller = OrDie(lane::Poller::Start(server));
+  // Each side pins its own mapping.
+  const memory::Region mailbox =
+      OrDie(memory::ImportHost(memory->mailbox.descriptor, memory->mailbox.region.size));
   const auto served = poller->Serve(OrDie(lane::ServedLane::Open({.layout = layout,
                                                                   .timeout = options.timeout,
                                                                   .gpu = server,
                                                                   .tallies = {{}},
-                                                                  .mailbox = memory->mailbox.region,
+                                                                  .mailbox = mailbox,
                                                                   .data = memory->data.region})));
   EXPECT_TRUE(Eventually([&] {
     step();
