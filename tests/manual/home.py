@@ -58,6 +58,10 @@ def furnish(folder):
         (folder / name).symlink_to(ROOT / name)
     config = {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
     (folder / "config.json").write_text(json.dumps(config))
+    (folder / "model").mkdir()
+    sizes = {"num_hidden_layers": 2, "hidden_size": 2048, "moe_intermediate_size": 768}
+    experts = {"model_type": "qwen3_moe", "num_experts": 256, "num_experts_per_tok": 8}
+    (folder / "model/config.json").write_text(json.dumps(sizes | experts))
     random = np.random.default_rng(0)
     np.save(folder / "x.npy", random.standard_normal((4, 8), np.float32))
     for name in ("load.npy", "later.npy"):

@@ -50,7 +50,7 @@ READY = {
 # What others must print.
 PRINTS = {
     r"\./run demo": "match",
-    r"moeroute (doctor|balance|route)|grpcurl": r"\w",
+    r"moeroute (doctor|advise|balance|route)|grpcurl": r"\w",
     r"curl ": '"finish_reason":"length"',
     r".*examples/afd.py": "match the single-process model",
     r".*example/client": "token 0: expert 1",

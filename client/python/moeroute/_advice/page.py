@@ -24,7 +24,7 @@ summary { cursor: pointer }
 pre { background: #f2f4f7; padding: .5em; font-size: 12px }
 pre { white-space: pre-wrap; overflow-wrap: anywhere }
 """
-_LINE, _LEFT, _LONGEST = 22, 125, 185
+_LINE, _LEFT, _LONGEST = 22, 135, 175
 
 
 def _chart(cell: Sequence[Row]) -> str:
