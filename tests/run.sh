@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs the tests, prints each phase's time, and adds up the results. Called by ./run test, with the
-# test environment, one of all, cpp, python and vllm, and for the last any releases.
+# test environment, one of all, cpp, python, vllm and sglang, and for vllm any releases.
 # shellcheck disable=SC2329  # `phase` calls the functions.
 set -euo pipefail
 check="$1" which="$2"
@@ -45,19 +45,25 @@ test_cpp() {
 # Runs pytest under a name, in the Python that is given next.
 pytest() { "$2" -m pytest -q -rfEs -n "$jobs" --junitxml="$results/$1.xml" "${@:3}"; }
 
-# Installs a release of vLLM, about 10 GB, with the wheel.
-install_vllm() {
+# Installs an engine, about 10 GB, with the wheel. The first argument is the environment's folder.
+install_engine() {
   local uv=("$check/bin/uv" --quiet --native-tls)
   "${uv[@]}" venv --allow-existing --python "$CONDA_PREFIX/bin/python" "$1" &&
-    "${uv[@]}" pip install --python "$1" --reinstall-package moeroute "vllm==$2" \
+    "${uv[@]}" pip install --python "$1" --reinstall-package moeroute "${@:2}" \
       pytest pytest-timeout pytest-xdist dist/tested/moeroute-*.whl
 }
+engines="${XDG_CACHE_HOME:-$HOME/.cache}/moeroute"
 
 test_vllm() {
-  local venv="${XDG_CACHE_HOME:-$HOME/.cache}/moeroute/vllm-$1"
-  phase "Installing vLLM $1" install_vllm "$venv" "$1" &&
-    PYTHONPATH='' phase "Tests with vLLM $1" pytest "vllm-$1" "$venv/bin/python" \
+  phase "Installing vLLM $1" install_engine "$engines/vllm-$1" "vllm==$1" &&
+    PYTHONPATH='' phase "Tests with vLLM $1" pytest "vllm-$1" "$engines/vllm-$1/bin/python" \
       tests/{vllm_plugin,afd,manual} tests/python/test_{provider,torch_ops}.py
+}
+
+test_sglang() {
+  phase "Installing SGLang $1" install_engine "$engines/sglang-$1" "sglang==$1" \
+    --prerelease=allow --excludes tests/sglang_plugin/excluded.txt &&
+    PYTHONPATH='' phase "Tests with SGLang $1" pytest sglang "$engines/sglang-$1/bin/python" tests/sglang_plugin
 }
 
 status=0
@@ -70,6 +76,7 @@ fi
 if [[ $which =~ all|vllm ]]; then
   for release in "${@:-$newest_vllm}"; do test_vllm "$release" || status=1; done
 fi
+if [ "$which" = sglang ]; then test_sglang 1.0.1 || status=1; fi
 
 python - "$status" "$results"/*.xml <<'PYTHON'
 import collections, sys

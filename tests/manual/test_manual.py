@@ -77,6 +77,7 @@ NEEDS = (
         lambda: builds() and has_an_engine(),
     ),
     (r"vllm", "vLLM, which is not installed", lambda: find_spec("vllm")),
+    (r"MOEROUTE_SGLANG", "SGLang and a GPU", lambda: find_spec("sglang") and GPUS),
     (r"MOEROUTE_AFD", "afd-plugin, which is not installed", lambda: find_spec("afd_plugin")),
     (r"--graphs|CUDA_MPS|sanitizer|bench/", "a GPU, and this machine has none", lambda: GPUS),
     (r"tensor-parallel-size 8", f"8 GPUs, and this machine has {GPUS}", lambda: GPUS >= 8),

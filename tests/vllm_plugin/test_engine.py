@@ -144,3 +144,17 @@ def test_a_pretrained_model_generates_transformers_tokens(tmp_path):
     assert found == expected
     assert sum(map(len, found)) > 24
     assert list(report.values()) == [SERVED] * 24
+
+
+@pytest.mark.parametrize(
+    ("settings", "detail"),
+    [
+        ({"MOEROUTE_VLLM": "1"}, "and would use moeroute"),
+        ({"MOEROUTE_VLLM": ""}, "MOEROUTE_VLLM is not set"),
+        ({"MOEROUTE_VLLM": "1", "VLLM_PLUGINS": "x"}, "VLLM_PLUGINS is 'x'"),
+    ],
+)
+def test_doctor_says_whether_vllm_would_use_the_plugin(settings, detail):
+    command = [sys.executable, "-m", "moeroute", "doctor", "--json"]
+    findings = json.loads(subprocess.check_output(command, env=os.environ | settings))
+    assert next(each for each in findings if each["name"] == "vLLM")["detail"].endswith(detail)

@@ -1,13 +1,13 @@
 """`moeroute doctor`."""
 
 import argparse
-import importlib.util
 import json
 import subprocess
 import sys
 import tempfile
 
 from .. import _native
+from . import engines
 from .serve import SERVER
 
 HELP = "say what this node can do"
@@ -38,22 +38,6 @@ def _examine_own_server() -> _Findings:
                 server.terminate()
 
 
-def _examine_afd() -> tuple[str, str, str]:
-    if importlib.util.find_spec("afd_plugin") is None:
-        return "ok", "not installed; only attention/FFN disaggregation in vLLM needs it", ""
-    # In a process of its own, as vLLM's plugins change the one that loads them.
-    command = [sys.executable, "-m", "moeroute.vllm_plugin.afd"]
-    asked = subprocess.run(command, capture_output=True, text=True, check=False)
-    if asked.returncode == 0:
-        return "ok", "installed, and would exchange through moeroute", ""
-    reason = (asked.stderr.strip() or "it gave no reason").splitlines()[-1]
-    return (
-        "limited",
-        f"installed, but would not use moeroute: {reason}",
-        "Set MOEROUTE_AFD=1, with the releases that docs/afd.md names.",
-    )
-
-
 def declare(command: argparse.ArgumentParser) -> None:
     command.add_argument("--server", metavar="ADDRESS", help="default: one that it starts")
     command.add_argument("--json", action="store_true")
@@ -62,7 +46,7 @@ def declare(command: argparse.ArgumentParser) -> None:
 def run(given: argparse.Namespace) -> None:
     findings = _native.examine(None)
     findings += _examine_own_server() if given.server is None else _native.examine(given.server)
-    findings.append(("afd-plugin", *_examine_afd()))
+    findings += engines.examine()
     if given.json:
         keys = ("name", "status", "detail", "cure")
         print(json.dumps([dict(zip(keys, finding, strict=True)) for finding in findings], indent=2))

@@ -244,3 +244,8 @@ class Layer:
             **options,
         )
         return outputs
+
+
+def report() -> dict[str, dict[str, Any]]:
+    """By layer, in this process: which stages moeroute runs, why not the others, and its counts."""
+    return {name: layer.report() for name, layer in Layer.by_name.items()}

@@ -44,9 +44,9 @@ def report(worker: Any = None) -> dict[str, dict[str, Any]]:
 
     `worker` is not used. vLLM's workers have this as their method `moeroute_report`.
     """
-    from .._engine.layer import Layer
+    from .._engine import layer
 
-    return {name: layer.report() for name, layer in Layer.by_name.items()}
+    return layer.report()
 
 
 def refresh(worker: Any = None) -> None:

@@ -331,19 +331,27 @@ def signature_mismatch(owner: Any, name: str, parameters: str) -> str:
     return f"{owner.__name__}.{name} must take ({parameters}), got ({found})"
 
 
-def install(mode: str) -> None:
-    if hasattr(WorkerBase, "moeroute_report"):
-        return
-    # An engine in another process takes a method's name, and no function.
-    WorkerBase.moeroute_report, WorkerBase.moeroute_refresh = report, refresh
-
-    if reason := signature_mismatch(
+def why_unfit() -> str:
+    return signature_mismatch(
         MoERunner, "_forward_impl", "self, hidden_states, router_logits, ..."
     ) or signature_mismatch(
         BaseRouter,
         "_compute_routing",
         "self, hidden_states, router_logits, indices_type, input_ids",
-    ):
+    )
+
+
+def are_installed() -> bool:
+    return hasattr(WorkerBase, "moeroute_report")
+
+
+def install(mode: str) -> None:
+    if are_installed():
+        return
+    # An engine in another process takes a method's name, and no function.
+    WorkerBase.moeroute_report, WorkerBase.moeroute_refresh = report, refresh
+
+    if reason := why_unfit():
         LOG.warning("moeroute serves no layer, as it does not fit this vLLM: %s", reason)
         return
     MoERunner.__init__ = _finding_layers(MoERunner.__init__)

@@ -1,0 +1,125 @@
+"""One of SGLang's MoE blocks, as `_engine` sees it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from sglang.srt.environ import envs
+from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
+from sglang.srt.layers.moe import get_moe_a2a_backend
+from sglang.srt.layers.moe import topk as routers
+from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule
+from torch import Tensor
+
+from .. import RouterConfig
+from .._engine.spec import Engine, Gate, LayerSpec, Sizes
+from .config import LOG
+
+_ENGINE = Engine("SGLang", LOG, lambda: 0)
+# The blocks that give their gate's output to nothing but their top-k, with the gate's name and
+# class.
+_GATES = {
+    "DeepseekV2MoE": ("gate", "MoEGate"),
+    "GptOssSparseMoeBlock": ("router", "TinyGemmLinear"),
+    "GraniteMoeMoE": ("gate", "ReplicatedLinear"),
+    "Qwen3MoeSparseMoeBlock": ("gate", "ReplicatedLinear"),
+}
+
+
+def why_uncounted() -> str:
+    """The load is counted where the first rank routes all of a step's tokens, in their order."""
+    parallel = get_parallel()
+    if parallel.attn_dp_size > 1 or parallel.attn_cp_size > 1:
+        return "attention is data-parallel or context-parallel"
+    return "" if get_moe_a2a_backend().is_none() else "the experts have an all-to-all back end"
+
+
+class SglangSpec(LayerSpec):
+    def __init__(self, name: str, block: Any, topk: Any) -> None:
+        self.block, self.topk, self.rules = block, topk, topk.topk_config
+        self._gate_name, self._gate_class = _GATES.get(type(block).__name__, ("gate", ""))
+        self.gate_module = getattr(block, self._gate_name, None)
+        weight, schedule = getattr(self.gate_module, "weight", ()), get_schedule()
+        sizes = Sizes(
+            len(weight),  # Or else the first logits tell.
+            self.rules.top_k - self.rules.num_shared_topk_slots,
+            get_parallel().moe_ep_size if get_parallel().moe_ep_size > 1 else 0,
+            max(schedule.chunked_prefill_size or 0, schedule.max_prefill_tokens),
+        )
+        super().__init__(_ENGINE, name, topk.layer_id, 1, sizes, not topk.is_draft)
+
+    @property
+    def may_have_gate(self) -> bool:
+        return bool(self._gate_class)
+
+    def why_not_routed(self) -> str:
+        """What can be told before a step."""
+        rules, shared = self.rules, self.rules.num_shared_topk_slots
+        if rules.output_format == routers.TopKOutputFormat.BYPASSED:
+            return "its experts route inside their own kernel"
+        if rules.custom_routing_function is not None and not rules.use_grouped_topk:
+            return "its model has a routing function of its own"
+        if shared and not routers.has_per_rank_fused_shared_slots(shared):
+            return "its router also writes the fused shared experts' routes"
+        if rules.fused_gate_packed_ids or rules.sqrtsoftplus_log1p:
+            return "its router is DeepSeek-V4.1's"
+        if (
+            get_exec().moe.ep_dispatch_algorithm == "fake"
+            or envs.SGLANG_SIMULATE_UNIFORM_EXPERTS.get()
+            or envs.SGLANG_SIMULATE_ROUND_ROBIN_EXPERTS.get()
+        ):
+            return "its routing is simulated"
+        has_bias = rules.correction_bias is not None
+        if has_bias and rules.scoring_func == "softmax" and not rules.use_grouped_topk:
+            return "SGLang's routers differ over a bias on softmax scores"
+        return ""
+
+    def read_config(self) -> RouterConfig | str:
+        """Without the scale, which SGLang applies to any routing function's weights."""
+        rules, grouped = self.rules, self.rules.use_grouped_topk
+        return self.why_not_routed() or RouterConfig(
+            num_experts=self.sizes.experts,
+            topk=self.sizes.topk,
+            num_expert_group=rules.num_expert_group if grouped else 1,
+            topk_group=rules.topk_group if grouped else 1,
+            # With groups and a bias, SGLang does not read this setting.
+            scoring_func="sigmoid" if grouped and self.bias() is not None else rules.scoring_func,
+            renormalize=rules.renormalize,
+        )
+
+    def gate(self) -> Gate | str:
+        module: Any = getattr(self.block, self._gate_name, None)
+        method = type(getattr(module, "quant_method", None)).__name__
+        if not self.may_have_gate:
+            return f"a {type(self.block).__name__} may have other uses for its logits"
+        if self.why_unsupported:
+            return "its top-k is left"
+        if type(module).__name__ != self._gate_class:
+            return f"its gate is a {type(module).__name__}"
+        if method not in ("NoneType", "UnquantizedLinearMethod"):
+            return f"its gate is computed by {method}"
+        if getattr(module, "use_intel_amx_backend", False):
+            return "its gate's weight has been repacked"
+        if module._forward_hooks or module._forward_pre_hooks:
+            return "other code has hooked its gate"
+        has_images = getattr(module, "e_score_correction_bias_vl", None) is not None
+        if has_images or get_moe_a2a_backend().is_megamoe():
+            return "another router also reads its logits"
+        bias = getattr(module, "bias", None)
+        return Gate(module.weight.detach(), None if bias is None else bias.detach())
+
+    def bias(self) -> Tensor | None:
+        bias = self.rules.correction_bias
+        return None if bias is None else bias.detach().float()
+
+    def scale(self) -> float:
+        """What the weights that leave the top-k have been multiplied by."""
+        applied = self.rules.apply_routed_scaling_factor_on_output
+        return (self.rules.routed_scaling_factor if applied else None) or 1.0
+
+    def placement_of(self, layers: Sequence[LayerSpec]) -> Callable[[], Tensor] | None:
+        if get_exec().moe.ep_dispatch_algorithm is None:
+            return None
+        slots = get_global_expert_location_metadata().physical_to_logical_map
+        rows = torch.tensor([each.number for each in layers], device=slots.device)
+        return lambda: get_global_expert_location_metadata().physical_to_logical_map[rows].long()
