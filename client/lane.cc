@@ -221,6 +221,10 @@ absl::Status LaneSource::Rejoin(const Router& router, std::string_view ticket,
   return source->Rejoin(std::move(handles), stream);
 }
 
+void LaneSource::GiveUp() const {
+  if (const auto source = source_->Get(); source.ok()) (*source)->GiveUp();
+}
+
 SourceStats LaneSource::stats() const {
   const auto source = source_->Get();
   return source.ok() ? (*source)->stats() : SourceStats();

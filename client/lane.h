@@ -109,6 +109,9 @@ class LaneSource {
   // with it. It waits for its GPU, where no graph of this source may be running but on `stream`.
   absl::Status Rejoin(const Router& router, std::string_view ticket, Stream stream = nullptr) const;
 
+  // From any thread: takes an exchange's owner to have gone, until Rejoin().
+  void GiveUp() const;
+
   // From any thread, at any time.
   SourceStats stats() const;
   void Close() const;

@@ -21,6 +21,7 @@ class Source {
   absl::Status Receive(const Tensor& output, Stream stream, bool latest);
   absl::Status Check(Stream stream);
   absl::Status Rejoin(RingHandles handles, Stream stream);
+  void GiveUp() const { signals_.as<Signals>()->owner_gone.Put(1); }
   SourceStats stats() const;
   bool captured() const { return on_gpu_.endpoint != nullptr && on_gpu_.endpoint->captured(); }
 

@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -135,6 +136,18 @@ def test_a_step_that_loses_its_ffn_worker_fails(deployment):
     # With one token, no later step can be the one that fails.
     assert attention.ask("generate", PROMPTS[0], 1) == {
         "error": "a step has lost its FFN output: FFN worker 0 has gone"
+    }
+
+
+@kills
+def test_a_step_whose_ffn_worker_freezes_fails(deployment):
+    (ffn,), (attention,) = deployment.start()
+    await_ready(ffn, attention)
+    generate([attention])
+    ffn.ask("die_in_a_step", int(signal.SIGSTOP))
+    assert attention.ask("generate", PROMPTS[0], 1) == {
+        "error": "a step has lost its FFN output: FFN worker 0 is frozen: it has been silent "
+        "for 20 s"
     }
 
 

@@ -1,13 +1,19 @@
 """How the connector's workers meet and watch each other. It needs neither vLLM nor afd-plugin."""
 
+import contextlib
+import signal
 import socket
+import subprocess
+import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from deployment import free_port
 
 from moeroute.vllm_plugin import config
+from moeroute.vllm_plugin.afd import peers, rendezvous
 from moeroute.vllm_plugin.afd.peers import Peers
 from moeroute.vllm_plugin.afd.rendezvous import HOST, Rendezvous, Worker
 
@@ -82,6 +88,61 @@ def test_all_learn_who_has_gone(linked):
     assert failed.wait(30)
     assert [ffn.failure(30), first.failure(30)] == ["attention worker 1 has gone"] * 2
     assert (ffn.next_step(), second.failure()) == (None, "")
+
+
+def test_a_stray_connection_does_not_end_the_start():
+    ffn, first = Peers(HOST), Peers(FIRST)
+    with socket.create_server(("127.0.0.1", 0)) as listener, contextlib.ExitStack() as strays:
+        for greeting in (b"", b"GET / HTTP/1.1\r\n", b"7\n", b'["attention", 9]\n', b"[[], []]\n"):
+            strays.enter_context(socket.create_connection(listener.getsockname())).sendall(greeting)
+        first.call(HOST, *listener.getsockname())
+        ffn.answer(listener, [FIRST])
+        ffn.watch()
+    first.announce(HOST, [1])
+    assert (ffn.next_step(), ffn.failure()) == ([1], "")
+    first.close()
+
+
+BUSY = """
+import ctypes, sys
+from moeroute.vllm_plugin.afd.peers import Peers
+from moeroute.vllm_plugin.afd.rendezvous import HOST, Worker
+
+peers = Peers(Worker("attention", 0))
+peers.call(HOST, "127.0.0.1", int(sys.argv[1]))
+ctypes.PyDLL(None).sleep(6)  # It keeps the GIL, as a compiler may.
+peers.announce(HOST, "compiled")
+input()
+"""
+
+
+def test_a_frozen_worker_is_told_from_a_busy_one(monkeypatch):
+    monkeypatch.setattr(peers, "_SECONDS_UNTIL_FROZEN", 4.0)
+    ffn = Peers(HOST)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        command = [sys.executable, "-c", BUSY, str(listener.getsockname()[1])]
+        with subprocess.Popen(command, stdin=subprocess.PIPE) as worker:
+            try:
+                ffn.answer(listener, [FIRST])
+                ffn.watch()
+                assert ffn.next_step() == "compiled"
+                worker.send_signal(signal.SIGSTOP)
+                assert ffn.failure(60) == "attention worker 0 is frozen: it has been silent for 4 s"
+            finally:
+                worker.kill()
+
+
+def test_a_worker_says_whom_it_waits_for(monkeypatch, caplog):
+    monkeypatch.setattr(rendezvous, "_SECONDS_BETWEEN_REMINDERS", 0.05)
+    monkeypatch.setattr(config.LOG, "handlers", [caplog.handler])
+    port = free_port()
+    with ThreadPoolExecutor(1) as pool:
+        host = Rendezvous("127.0.0.1", port, HOST)
+        waiting = pool.submit(host.arrive, [HOST, FIRST], {}, {})
+        late = Rendezvous("127.0.0.1", port, FIRST)
+        while "for attention worker 0, which must have MOEROUTE_AFD=1" not in caplog.text:
+            time.sleep(0.01)
+        assert late.arrive([HOST, FIRST], {}, {}) == waiting.result()
 
 
 @pytest.mark.parametrize(

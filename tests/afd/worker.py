@@ -41,7 +41,7 @@ def generate(llm, prompts, tokens):
     ]
 
 
-def die_in_a_step(engine):
+def die_in_a_step(engine, number=signal.SIGKILL):
     """In the next eager one, at its second exchange."""
 
     def doom(owner, name):
@@ -50,7 +50,7 @@ def die_in_a_step(engine):
             owner,
             name,
             lambda *given, **named: (
-                os.kill(os.getpid(), signal.SIGKILL) if next(calls) else stock(*given, **named)
+                os.kill(os.getpid(), number) if next(calls) else stock(*given, **named)
             ),
         )
 

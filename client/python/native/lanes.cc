@@ -200,6 +200,7 @@ void BindSource(nb::module_& module) {
              Raise(On(self,
                       [&](const LaneSource& source) { return source.Check(ToStream(stream)); }));
            })
+      .def("give_up", [](const HeldSource& self) { self.value->GiveUp(); })
       .def("rejoin",
            [](const HeldSource& self, const HeldRouter& router, const std::string& ticket,
               uintptr_t stream) {

@@ -14,6 +14,7 @@
 
 #include "client/doctor.h"
 #include "client/python/native/convert.h"
+#include "client/python/native/heartbeat.h"
 #include "client/python/native/held.h"
 #include "client/python/native/lanes.h"
 #include "client/python/native/torch_ops.h"
@@ -199,6 +200,7 @@ void BindTools(nb::module_& module) {
         return findings;
       },
       nb::arg("address").none());
+  module.def("start_heartbeat", StartHeartbeat);
   module.def("socket_path", [](const std::string& address) {
     return OrRaise(transport::Address::Parse(address)).path;
   });

@@ -92,6 +92,10 @@ class Source:
         stream = arrays.current_stream(self._gpu) if self._gpu >= 0 else 0
         self._native.rejoin(self._router, _checked(ticket), stream)
 
+    def give_up(self) -> None:
+        """From any thread: takes an exchange's owner to have gone, until `rejoin`."""
+        self._native.give_up()
+
     def stats(self) -> SourceStats:
         return SourceStats(*self._native.stats())
 

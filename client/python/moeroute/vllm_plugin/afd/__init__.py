@@ -23,6 +23,9 @@ def register() -> None:
         return
     from afd_plugin.connectors import AFDConnectorFactory
 
+    from . import connector
+
+    connector.watch_factory()
     AFDConnectorFactory.register_connector(
         CONNECTOR, f"{__name__}.connector", "Connector", replace=True
     )

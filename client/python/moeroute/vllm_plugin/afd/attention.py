@@ -47,11 +47,15 @@ class Attention:
         torch.cuda.current_stream().wait_stream(self._side)
 
     def start(self, me: Worker, host: str, port: int) -> None:
-        self._peers = Peers(me)
+        self._peers = Peers(me, self._give_up)
         self._me = me
         self._peers.call(self._ffn, host, port)
         self._peers.watch()
         Attention.current = self
+
+    def _give_up(self) -> None:
+        for source in self.sources:
+            source.give_up()
 
     def begin_step(self, payload: str) -> None:
         if reason := self._peers.failure():

@@ -5,14 +5,17 @@ memory. afd-plugin has no hook for the end of a step or for a reload, so these a
 
     the attention runner's execute_model and sample_tokens  to fail a step that lost an FFN output
     the FFN runner's reload_weights                         to give the server the new gates
+    AFDConnectorFactory.create_connector                    to warn of another connector
 """
 
 import functools
 import importlib.metadata
+import traceback
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from afd_plugin.connectors import AFDConnectorFactory
 from afd_plugin.connectors import metadata as messages
 from afd_plugin.connectors.base import AFDControlPlane
 from afd_plugin.connectors.gpu.p2p import P2pNcclAFDConnector
@@ -72,6 +75,26 @@ def _wrap_runners() -> None:
         setattr(runner, name, _then(after, getattr(runner, name)))
 
 
+def _why_unchecked() -> str:
+    """An attention runner opens its own connector. Only one that is wrapped fails a lost step."""
+    from afd_plugin.v1.worker.attention_model_runner import AFDAttentionModelRunner
+
+    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+    if any(isinstance(each, AFDAttentionModelRunner) for each in callers):
+        return ""
+    return "its runner is no AFDAttentionModelRunner"
+
+
+def _refuse_unknown(method: str, given: dict[str, Any], *known: str) -> None:
+    """Warm-up calls each method, so this ends the start."""
+    for name, value in given.items():
+        if name not in known and value is not None and value is not False:
+            raise ValueError(
+                f"{method} must be given nothing but ({', '.join(known)}) with MOEROUTE_AFD=1, got "
+                f"{name}: moeroute does not fit this afd-plugin or model"
+            )
+
+
 class _AttentionSteps(AFDControlPlane):
     def __init__(self, end: Attention) -> None:
         self._end = end
@@ -111,6 +134,22 @@ class _FfnSteps(AFDControlPlane):
         return payload
 
 
+def _warn_if_another(connector: Any) -> Any:
+    if not isinstance(connector, Connector):
+        LOG.warning(
+            "moeroute carries no tokens, as afd-plugin's connector is a %s",
+            type(connector).__name__,
+        )
+    return connector
+
+
+@functools.cache
+def watch_factory() -> None:
+    AFDConnectorFactory.create_connector = _then(
+        _warn_if_another, AFDConnectorFactory.create_connector
+    )
+
+
 class Connector(P2pNcclAFDConnector):
     # Both stay None where the transport is afd-plugin's own.
     _attention: Attention | None = None
@@ -124,7 +163,7 @@ class Connector(P2pNcclAFDConnector):
         return {
             **{f"the release of {each}": importlib.metadata.version(each) for each in packages},
             **{name: getattr(config, name) for name in of_afd},
-            **{name: getattr(model.hf_config, name, None) for name in of_model},
+            **{name: getattr(model.hf_text_config, name, None) for name in of_model},
             "dtype": str(model.dtype).removeprefix("torch."),
             "enforce_eager": model.enforce_eager,
         }
@@ -144,11 +183,16 @@ class Connector(P2pNcclAFDConnector):
 
     def _meet(self) -> str:
         """Opens this worker's end, or says why the workers cannot all share memory."""
+        if self.attn_size % self.ffn_size:
+            return (
+                f"{self.attn_size} attention workers are no multiple of {self.ffn_size} FFN workers"
+            )
         config, me = self.afd_config, Worker(self.afd_config.role, self.role_rank)
         ffns = [Worker("ffn", rank) for rank in range(self.ffn_size)]
         attentions = [Worker("attention", rank) for rank in range(self.attn_size)]
-        ffn = ffns[self.mapping.subgroup_index]
-        sources = attentions[ffn.rank * self.ratio :][: self.ratio]
+        ratio = self.attn_size // self.ffn_size
+        ffn = me if me.role == "ffn" else ffns[me.rank // ratio]
+        sources = attentions[ffn.rank * ratio :][:ratio]
         device = self.vllm_config.device_config.device
         if device.type == "cuda":
             device = torch.device("cuda", torch.cuda.current_device())
@@ -165,7 +209,7 @@ class Connector(P2pNcclAFDConnector):
             most = {name: max(sizes[each][name] for each in sources) for name in own_sizes}
             self._ffn = Ffn(me, device)
             try:
-                offer = self._ffn.open(self.vllm_config, config, Shape(self.ratio, **most))
+                offer = self._ffn.open(self.vllm_config, config, Shape(ratio, **most))
             except (OSError, RuntimeError, ValueError) as error:
                 offer = {"error": f"{me} could not open its lanes: {error}"}
             rendezvous.say("offer", offer)
@@ -175,7 +219,9 @@ class Connector(P2pNcclAFDConnector):
                 if "error" in each:
                     raise ValueError(each["error"])
 
-        if me != ffn:
+        if me != ffn and (reason := _why_unchecked()):
+            rendezvous.say("obstacle", f"{me} could not tell of a lost step: {reason}")
+        elif me != ffn:
             try:
                 self._attention = Attention(ffn, offers[ffn], sources.index(me), device)
             except (OSError, RuntimeError, ValueError) as error:
@@ -206,18 +252,21 @@ class Connector(P2pNcclAFDConnector):
         if self._attention is None:
             super().send_attn_output(hidden_states, context, **kwargs)
         else:
+            _refuse_unknown("send_attn_output", kwargs, "router_logits")
             layer = context.metadata.layer_idx
             torch.ops.moeroute_afd.send(hidden_states, kwargs.get("router_logits"), layer)
 
     def recv_ffn_output(self, ref_tensor: Tensor, ubatch_idx: int = 0, **kwargs: Any) -> Any:
         if self._attention is None:
             return super().recv_ffn_output(ref_tensor, ubatch_idx, **kwargs)
+        _refuse_unknown("recv_ffn_output", kwargs)
         torch.ops.moeroute_afd.receive(ref_tensor)
         return ref_tensor
 
     def recv_attn_output(self, ubatch_idx: int = 0, **kwargs: Any) -> Any:
         if self._ffn is None:
             return super().recv_attn_output(ubatch_idx, **kwargs)
+        _refuse_unknown("recv_attn_output", kwargs, "routing_spec")
         hidden_states, logits, rows = self._ffn.receive(ubatch_idx)
         context = messages.AFDTransferContext(messages.AFDTransferMetadata(0, ubatch_idx, rows))
         return messages.AFDA2FTransferPayload(hidden_states, context, logits)
@@ -226,4 +275,5 @@ class Connector(P2pNcclAFDConnector):
         if self._ffn is None:
             super().send_ffn_output(ffn_output, context, **kwargs)
         else:
+            _refuse_unknown("send_ffn_output", kwargs)
             self._ffn.reply(context.metadata.stage_idx, ffn_output)

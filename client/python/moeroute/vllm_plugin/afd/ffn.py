@@ -87,7 +87,7 @@ class Ffn:
 
         self._layers = [
             layer
-            for layer in range(model.hf_config.num_hidden_layers)
+            for layer in range(model.hf_text_config.num_hidden_layers)
             if layer in self._experts or not afd_config.compute_gate_on_attention
         ]
         # A step that is not split goes to the first lane. The last part takes the remainder.
@@ -97,7 +97,7 @@ class Ffn:
                 max_tokens=most,
                 device=self._device,
                 sources=shape.sources,
-                hidden_size=model.hf_config.hidden_size,
+                hidden_size=model.hf_text_config.hidden_size,
                 hidden_dtype=model.dtype,
                 timeout_ms=_SERVER_TIMEOUT_MS,
                 source_timeout_ms=_PEER_TIMEOUT_MS,

@@ -56,6 +56,8 @@ class ExchangeLayer(LocalLayer):
         runner = self.spec.runner
         if reason := self.spec.why_no_topk():
             return reason
+        if self.spec.config.hash_routing:
+            return "it routes by the tokens' ids"
         if not self.may_take("topk"):
             return "MOEROUTE_LEAVE names its top-k"
         if runner.do_naive_dispatch_combine or runner.moe_config.pcp_size > 1:

@@ -3,16 +3,20 @@
 import contextlib
 import datetime
 import json
+import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch.distributed
+
+from ..config import LOG
 
 Json = dict[str, Any]
 
 _TO_ARRIVE = datetime.timedelta(minutes=30)  # An FFN worker loads its weights first.
 _TO_ANSWER = datetime.timedelta(minutes=2)
 _TO_HEAR = datetime.timedelta(seconds=5)
+_SECONDS_BETWEEN_REMINDERS = 20.0
 
 
 class Worker(NamedTuple):
@@ -39,12 +43,26 @@ class Rendezvous:
 
     @contextlib.contextmanager
     def _waiting_for(self, whom: str) -> Iterator[None]:
+        done = threading.Event()
+
+        def remind() -> None:
+            while not done.wait(_SECONDS_BETWEEN_REMINDERS):
+                LOG.warning(
+                    "%s still waits at %s for %s, which must have MOEROUTE_AFD=1 too",
+                    self._me,
+                    self._where,
+                    whom,
+                )
+
+        threading.Thread(target=remind, name="moeroute-reminder", daemon=True).start()
         try:
             yield
         except torch.distributed.DistError as error:
             raise ConnectionError(
                 f"{self._me} could not meet {whom} at {self._where}: {error}"
             ) from None
+        finally:
+            done.set()
 
     def _read(self, key: str, whom: str, timeout: datetime.timedelta) -> Any:
         with self._waiting_for(whom):
