@@ -22,6 +22,8 @@ namespace {
 using transport::Address;
 
 constexpr std::chrono::seconds kDrainTime(10);
+constexpr int kMostProbes = 32;
+constexpr int kProbeIdleMs = 1000;
 
 // "HOST:PORT", or "PORT" on loopback.
 absl::StatusOr<Address> ParseEndpoint(std::string_view field, const std::string& text) {
@@ -67,6 +69,7 @@ absl::Status Parts::Listen(const ServerOptions& options) {
   builder.SetResourceQuota(
       grpc::ResourceQuota().Resize(intake.room().bytes() * 3 / 2).SetMaxThreads(MostThreads()));
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.AddChannelArgument(GRPC_ARG_MAX_ALLOWED_INCOMING_CONNECTIONS, MostConnections());
   // gRPC would hold back its refusal of a long message for 100 ms or more.
   builder.AddChannelArgument("grpc.http.tarpit", 0);
   std::vector<int> bound(parsed.size());
@@ -102,6 +105,10 @@ absl::Status Parts::ServeHealth(const std::string& text) {
   int port = 0;
   health = grpc::ServerBuilder()
                .AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0)
+               // A probe's connection is brief, and idle ones must not take every descriptor.
+               .AddChannelArgument(GRPC_ARG_MAX_ALLOWED_INCOMING_CONNECTIONS, kMostProbes)
+               .AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, kProbeIdleMs)
+               .AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, kProbeIdleMs)
                .AddListeningPort(address.Target(), grpc::InsecureServerCredentials(), &port)
                .BuildAndStart();
   if (health == nullptr)

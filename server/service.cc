@@ -3,6 +3,7 @@
 #include <absl/functional/bind_front.h>
 
 #include "kernels/cuda/runtime.h"
+#include "kernels/engine/admission.h"
 #include "kernels/engine/tensor_memory.h"
 #include "kernels/interruption.h"
 #include "memory/cuda_ipc.h"
@@ -96,6 +97,8 @@ absl::Status Service::Run(Context context, kernels::Operator op, const v1::Call&
   const Clock::time_point started = Clock::now();
   const auto unwanted = [&] { return !WhileWanted(context, [] { return true; }).ok(); };
   const kernels::Interruption on_cancel(unwanted);
+  const auto set_aside = [&](size_t bytes) { return sessions_.totals().memory.SetAside(bytes); };
+  const kernels::Admission of_scratch(set_aside);
   RETURN_IF_ERROR(executor->Run(op, plan.get(), {.allocate = in_response}));
   const Clock::time_point finished = Clock::now();
   metrics_.queue_seconds.Observe(Seconds(started - arrived));
@@ -147,8 +150,12 @@ absl::Status Service::Handle(Context context, const v1::RegisterBufferRequest& r
     ASSIGN_OR_RETURN(descriptor, session->descriptors.Remove(request.descriptor_id()));
   }
   const auto map = [&]() -> absl::StatusOr<std::shared_ptr<Buffer>> {
+    ASSIGN_OR_RETURN(const auto room,
+                     sessions_.totals().memory.SetAsideAddresses(request.size_bytes()));
     auto buffer = std::make_shared<Buffer>(session->socket);
     ASSIGN_OR_RETURN(buffer->region, Import(request, descriptor.get()));
+    if (!buffer->region.device.is_cuda())
+      RETURN_IF_ERROR(sessions_.totals().memory.Populate(descriptor->get(), request.size_bytes()));
     buffer->on_peer = request.on_peer();
     return sessions_.reaper().Adopt(std::move(buffer));
   };

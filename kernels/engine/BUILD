@@ -8,6 +8,7 @@ cc_library(
         "scratch.h",
     ],
     hdrs = [
+        "admission.h",
         "backend.h",
         "call.h",
         "operator.h",

@@ -9,6 +9,7 @@
 #include <algorithm>
 
 #include "kernels/balanced/cycle.h"
+#include "kernels/engine/admission.h"
 #include "kernels/engine/call.h"
 #include "kernels/engine/cuda_backend.h"
 #include "kernels/engine/tensor_memory.h"
@@ -28,10 +29,20 @@ class CpuBackend : public Backend {
     // The caller may be flushing subnormals or rounding another way, which would change the bits.
     const absl::Cleanup restore = [callers_mode = _mm_getcsr()] { _mm_setcsr(callers_mode); };
     _mm_setcsr(_MM_MASK_MASK);
-    std::array<std::byte, 8192> on_stack;
+    std::array<std::byte, 16'384> on_stack;
     std::pmr::monotonic_buffer_resource scratch(on_stack.data(), on_stack.size());
-    const auto allocate = [&](size_t bytes) { return scratch.allocate(bytes); };
-    return pipeline.Run(&Stage::RunOnCpu, {allocate, options.lane});
+    std::vector<std::shared_ptr<void>> admitted;
+    const auto allocate = [&](size_t bytes) -> absl::StatusOr<void*> {
+      if (bytes > on_stack.size()) {
+        ASSIGN_OR_RETURN(admitted.emplace_back(), Admission::Ask(bytes));
+      }
+      return scratch.allocate(bytes);
+    };
+    try {
+      return pipeline.Run(&Stage::RunOnCpu, {allocate, options.lane});
+    } catch (const std::bad_alloc&) {
+      return absl::ResourceExhaustedError("there is no memory for this call's scratch");
+    }
   }
 
   absl::StatusOr<Tensor> Upload(const Tensor& from) override {

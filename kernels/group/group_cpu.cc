@@ -15,16 +15,15 @@
 HWY_BEFORE_NAMESPACE();
 namespace moeroute::kernels::HWY_NAMESPACE {
 
-void GroupRoutes(const GroupArgs& shared_args) {
+void GroupRoutes(const GroupArgs& shared_args, int32_t* HWY_RESTRICT ids,
+                 int16_t* HWY_RESTRICT buckets) {
   const GroupArgs args = shared_args;  // A local copy cannot alias the outputs.
   const int32_t live_routes = LiveRoutes(args);
   // Each id is read once: what was counted is what is placed, even if the input changes meanwhile.
-  absl::FixedArray<int32_t, 1024> ids(args.routes);
-  absl::FixedArray<int16_t, 2048> buckets(args.routes);
   absl::FixedArray<int32_t, 1024> cursors(args.buckets + 1, 0);
   for (int32_t route = 0; route < args.routes; ++route) {
     ids[route] = route < live_routes ? NarrowId(args, args.ids[route]) : -1;
-    const int32_t bucket = BucketOf(args, args.map, ids.data(), route);
+    const int32_t bucket = BucketOf(args, args.map, ids, route);
     buckets[route] = static_cast<int16_t>(bucket);
     if (bucket >= 0) ++cursors[bucket];
   }
@@ -63,7 +62,9 @@ namespace moeroute::kernels {
 
 HWY_EXPORT(GroupRoutes);
 
-void GroupOnCpu(const GroupArgs& args) { HWY_DYNAMIC_DISPATCH(GroupRoutes)(args); }
+void GroupOnCpu(const GroupArgs& args, int32_t* ids, int16_t* buckets) {
+  HWY_DYNAMIC_DISPATCH(GroupRoutes)(args, ids, buckets);
+}
 
 }  // namespace moeroute::kernels
 #endif

@@ -4,6 +4,7 @@
 
 namespace moeroute::kernels {
 
-void GroupOnCpu(const GroupArgs& args);
+// `ids` and `buckets` are scratch, with an element for each route.
+void GroupOnCpu(const GroupArgs& args, int32_t* ids, int16_t* buckets);
 
 }  // namespace moeroute::kernels

@@ -18,7 +18,9 @@ GroupArgs GroupStage::ArgsFor(const Execution& run) const {
 }
 
 absl::Status GroupStage::RunOnCpu(Execution& run) const {
-  GroupOnCpu(ArgsFor(run));
+  ASSIGN_OR_RETURN(int32_t* const ids, run.Scratch<int32_t>(args.routes));
+  ASSIGN_OR_RETURN(int16_t* const buckets, run.Scratch<int16_t>(args.routes));
+  GroupOnCpu(ArgsFor(run), ids, buckets);
   return absl::OkStatus();
 }
 

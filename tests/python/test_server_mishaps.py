@@ -101,6 +101,103 @@ def test_calls_past_the_memory_limit_are_refused(serve, limit, use):
     assert best(router) == 1
 
 
+def test_shared_buffers_leave_addresses_for_requests(serve):
+    server = serve(limits=[f"--as={1 << 30}"])
+    logits, routers, refusals = np.zeros((16_384, 256), np.float32), [], []
+    for _ in range(64):
+        routers.append(moeroute.connect(server.unix))
+        try:
+            routers[-1].topk_softmax(logits, topk=8)
+        except ValueError as error:
+            refusals.append(str(error))
+    assert 0 < len(refusals) < 56
+    assert all("the server's memory limit" in each for each in refusals)
+    with pytest.raises(ValueError, match="the server's memory limit"):
+        moeroute.connect(server.tcp).topk_softmax(np.zeros((32_768, 256), np.float32), topk=8)
+    assert {best(router) for router in routers[:8]} == {1}
+
+
+def leave_room(server, room):
+    status = Path(f"/proc/{server.process.pid}/status").read_text().split()
+    tight = (int(status[status.index("VmData:") + 1]) << 10) + room
+    resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (tight, resource.RLIM_INFINITY))
+
+
+def test_scratch_past_the_memory_limit_is_refused(serve):
+    server = serve()
+    router, config = moeroute.connect(server.unix), moeroute.RouterConfig(num_experts=64, topk=64)
+    logits = np.zeros((1 << 18, 64), np.float16)
+    assert best(router) == 1
+    leave_room(server, 32 << 20)
+    with pytest.raises(ValueError, match=f"the server's memory limit .* got {64 << 20}"):
+        router.route(config, logits, block_size=16)
+    with pytest.raises(ValueError, match=f"the server's memory limit .* got {64 << 20}"):
+        router.align_block_size(np.zeros((1 << 18, 64), np.int32), num_experts=64, block_size=16)
+    assert best(router) == 1
+
+
+def test_a_lanes_step_that_the_server_has_no_memory_for_is_routed_here(serve):
+    server = serve()
+    router, config = moeroute.connect(server.unix), moeroute.RouterConfig(num_experts=64, topk=64)
+    logits = np.random.default_rng(0).standard_normal((1 << 16, 64), np.float32)
+    plan = router.plan(config, dtype="float32", block_size=16)
+    with router.lane([plan], max_tokens=len(logits), timeout_ms=10_000) as lane:
+        leave_room(server, 4 << 20)
+        lane.submit(plan, logits)
+        routes = lane.wait()
+        assert (routes.ids == moeroute.local().route(config, logits).ids).all()
+        assert lane.stats().fallbacks == 1
+    assert server.process.poll() is None
+
+
+def long_gate(router):
+    """Some seconds of work, on any core."""
+    router.gate(np.ones((1 << 15, 4096), np.float16), np.ones((4096, 4096), np.float16))
+
+
+def test_a_gate_ends_with_its_deadline(serve):
+    server = serve("--metrics=0")
+    metrics = server.after("metrics on ")
+    router = moeroute.connect(server.unix, timeout=2)
+    with pytest.raises(TimeoutError):
+        long_gate(router)
+    while 'moeroute_calls_total{method="Gate"} 1' not in scrape(metrics):
+        time.sleep(0.05)
+    assert 'moeroute_errors_total{code="CANCELLED"} 1' in scrape(metrics)
+
+
+def test_a_signal_ends_a_local_gate():
+    weight, states = np.ones((4096, 4096), np.float16), np.ones((1 << 14, 4096), np.float16)
+    logits = np.zeros((len(states), 4096), np.float32)
+
+    def interrupt_once_it_has_begun():
+        while logits[0, 0] == 0:
+            time.sleep(0.001)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        pool.submit(interrupt_once_it_has_begun)
+        moeroute.local().gate(states, weight, out=logits)
+    assert logits[-1, -1] == 0
+
+
+def test_idle_connections_stop_neither_health_nor_metrics_nor_top(serve):
+    resource.setrlimit(
+        resource.RLIMIT_NOFILE, (4096, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+    )
+    server = serve("--metrics=0", "--health=0", limits=["--nofile=1024"])
+    metrics, health = server.after("metrics on "), server.after("health on ")
+    with contextlib.ExitStack() as idle:
+        for _ in range(1100):
+            idle.enter_context(socket.create_connection(endpoint(server.tcp)))
+        assert "moeroute_healthy 1" in scrape(metrics)
+        with socket.create_connection(endpoint(health), timeout=10) as probe:
+            probe.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
+            assert probe.recv(9)[3] == 4  # HTTP/2's SETTINGS.
+        top = [sys.executable, "-m", "moeroute", "top", "--once", f"--server={server.unix}"]
+        assert "so far" in subprocess.check_output(top, text=True)
+
+
 def test_calls_for_which_there_is_no_thread_are_refused(serve):
     server = serve(limits=[f"--as={512 << 20}", f"--stack={8 << 20}"])
     routers = [moeroute.connect(server.tcp) for _ in range(64)]

@@ -1,5 +1,6 @@
 // Quotas, deadlines, stalled clients, stopping, and a device that fails.
 #include <grpcpp/create_channel.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <sys/wait.h>
@@ -152,23 +153,57 @@ TEST(Limits, ARequestTenTimesPastEachIsRefusedUnderAMemoryCap) {
   EXPECT_OK(RawClient(server.unix_address).Ids(InlineTop1()));
 }
 
-TEST(Limits, MemoryIsSetAsideWithinAContainersLimit) {
-  constexpr uint64_t kMiB = 1 << 20;
-  for (const auto& [limit, stat, key] :
-       {std::array{"/memory.max", "/memory.stat", "anon "},
-        {"/memory/memory.limit_in_bytes", "/memory/memory.stat", "total_rss "}}) {
-    const TemporaryFolder cgroups;
-    std::filesystem::create_directory(cgroups.path() + "/memory");
-    std::ofstream(cgroups.path() + limit) << 800 * kMiB;
-    std::ofstream(cgroups.path() + stat) << "file 999999999\n" << key << 200 * kMiB;
-    server::MemoryRoom room(cgroups.path());
-    EXPECT_EQ(room.Limit(), 800 * kMiB);
-    std::shared_ptr<void> first = OrDie(room.SetAside(150 * kMiB));
-    EXPECT_THAT(room.SetAside(201 * kMiB),
-                FailsWith(kResourceExhausted, "at most the 209715200 bytes"));
-    first = nullptr;
-    EXPECT_OK(room.SetAside(350 * kMiB));
+constexpr uint64_t kMiB = 1 << 20;
+
+struct Cgroup {
+  const char* membership;
+  const char* folder;  // Of the one that has the limit.
+  bool is_second_version;
+};
+
+// It has 800 MiB, of which 200 are taken.
+class InAContainer : public testing::TestWithParam<Cgroup> {
+ protected:
+  std::string WriteFiles() const {
+    const auto& [membership, name, is_second] = GetParam();
+    const std::string folder = cgroups_.path() + name;
+    std::filesystem::create_directories(folder);
+    std::ofstream(folder + (is_second ? "/memory.max" : "/memory.limit_in_bytes")) << 800 * kMiB;
+    std::ofstream(folder + "/memory.stat")
+        << "file 999999999\n"
+        << (is_second ? "anon " : "total_rss ") << 150 * kMiB
+        << (is_second ? "\nshmem " : "\ntotal_shmem ") << 50 * kMiB;
+    std::ofstream(cgroups_.path() + "/own") << "3:cpu:/elsewhere\n" << membership << "\n";
+    return cgroups_.path() + "/own";
   }
+
+  const TemporaryFolder cgroups_;
+  server::MemoryRoom room_{cgroups_.path(), WriteFiles()};
+};
+
+INSTANTIATE_TEST_SUITE_P(, InAContainer,
+                         testing::Values(Cgroup{"0::/", "", true},
+                                         Cgroup{"0::/pod/server", "/pod", true},
+                                         Cgroup{"4:memory:/not/mounted", "/memory", false},
+                                         Cgroup{"4:memory:/a/b", "/memory/a/b", false}));
+
+TEST_P(InAContainer, MemoryIsSetAsideWithinItsLimit) {
+  EXPECT_EQ(room_.Limit(), 800 * kMiB);
+  std::shared_ptr<void> first = OrDie(room_.SetAside(150 * kMiB));
+  EXPECT_THAT(room_.SetAside(201 * kMiB),
+              FailsWith(kResourceExhausted, "at most the 209715200 bytes"));
+  first = nullptr;
+  EXPECT_OK(room_.SetAside(350 * kMiB));
+}
+
+TEST_P(InAContainer, OnlyPagesThatNobodyHasTouchedAreItsToPayFor) {
+  const std::shared_ptr<void> others = OrDie(room_.SetAside(346 * kMiB));
+  const memory::Descriptor sparse(memfd_create("sparse", MFD_CLOEXEC));
+  ASSERT_EQ(ftruncate(sparse.get(), 8 * kMiB), 0);
+  EXPECT_THAT(room_.Populate(sparse.get(), 8 * kMiB), FailsWith(kResourceExhausted, "got 8388608"));
+  EXPECT_OK(room_.Populate(sparse.get(), 4 * kMiB));
+  EXPECT_OK(room_.Populate(sparse.get(), 8 * kMiB));
+  EXPECT_OK(room_.Populate(OrDie(memory::CreateHost(8 * kMiB)).descriptor.get(), 8 * kMiB));
 }
 
 TEST(Limits, SessionsShareTheServersQuota) {
