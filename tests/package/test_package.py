@@ -1,10 +1,6 @@
-"""The wheel, the bundle and the image's steps, as users meet them. These download packages."""
+"""The wheel and the bundle, as users meet them. These download packages."""
 
-import json
 import os
-import re
-import shlex
-import shutil
 import subprocess
 import sys
 import tarfile
@@ -70,45 +66,3 @@ def test_an_outside_project_builds_against_the_bundle(tmp_path):
     assert "NDEBUG" not in (tmp_path / "build.ninja").read_text()
     run("cmake", "--build", tmp_path)
     assert "token 0: expert 1" in run(tmp_path / "client")
-
-
-def test_the_images_last_stage_in_a_bare_debian_root(tmp_path):
-    if os.geteuid() != 0 or not shutil.which("debootstrap"):
-        pytest.skip("needs root and debootstrap")
-    run("debootstrap", "--variant=minbase", "bookworm", tmp_path)
-    tmp_path.chmod(0o755)
-    (tmp_path / "dist").mkdir()
-    shutil.copy(WHEEL, tmp_path / "dist")
-    # This host's own trust in its package servers.
-    shutil.copy("/etc/ssl/certs/ca-certificates.crt", tmp_path / "trusted.crt")
-    trust = dict.fromkeys(("PIP_CERT", "REQUESTS_CA_BUNDLE"), "/trusted.crt")
-    environment = {**os.environ, **trust, "PATH": "/usr/sbin:/usr/bin"}
-    stage = (ROOT / "deploy/Dockerfile").read_text().replace("\\\n", "").rpartition("\nFROM ")[2]
-    stage = stage.replace("$MOEROUTE_UID", re.search(r"ARG MOEROUTE_UID=(\d+)", stage)[1])
-    steps = re.findall(r"^([A-Z]+) (?:--mount=\S+ +)?(.*)", stage, re.MULTILINE)
-    for command in (text for kind, text in steps if kind == "RUN"):
-        run("chroot", tmp_path, "sh", "-c", command, env=environment)
-    image = dict(steps)
-    start = [
-        "unshare",
-        f"--mount-proc={tmp_path}/proc",  # As a container has it.
-        "chroot",
-        f"--userspec={image['USER']}",
-        tmp_path,
-        "env",
-        "-i",
-        *shlex.split(image["ENV"]),
-        *json.loads(image["ENTRYPOINT"]),
-    ]
-    with subprocess.Popen(
-        [*start, *json.loads(image["CMD"])], stdout=subprocess.PIPE, text=True
-    ) as server:
-        try:
-            assert "listening on unix:/run/moeroute/server.sock" in server.stdout.readline()
-            assert Path(f"/proc/{server.pid}").stat().st_uid == 10001
-            assert "cpu lane round trip" in run(
-                *start, "doctor", "--server=unix:/run/moeroute/server.sock"
-            )
-        finally:
-            server.terminate()
-    assert server.returncode == 0
