@@ -34,9 +34,9 @@ environment() {
   (
     flock 9
     [ -e "$prefix/.complete" ] && exit
-    echo "Installing the $1 environment into $prefix" >&2
+    echo "Installing the $1 environment, $(wc -l <"$lock") packages, into $prefix" >&2
     rm -rf "$prefix"
-    micromamba_create -p "$prefix" -f "$lock" >&2 && touch "$prefix/.complete"
+    micromamba_create --quiet -p "$prefix" -f "$lock" >&2 && touch "$prefix/.complete"
   ) 9>"$cache/install.lock" || return
   echo "$prefix"
 }

@@ -2,8 +2,10 @@
 
 import importlib
 import json
+import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import grpc
@@ -31,6 +33,13 @@ def test_a_generated_grpcio_stub(server, tmp_path, monkeypatch):
         check=True,
     )
     monkeypatch.syspath_prepend(tmp_path)
+    example = [
+        sys.executable,
+        PROTO.parent / "examples/stock_client.py",
+        server.unix[len("unix:") :],
+    ]
+    printed = subprocess.check_output(example, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    assert json.loads(printed) == [[1, 3], [0, 2]]
     messages = importlib.import_module("routing_pb2")
     logits = messages.Tensor(
         dtype=messages.DTYPE_FLOAT32, shape=[1, 4], data=np.float32([1, 3, 2, 3]).tobytes()
