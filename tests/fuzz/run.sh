@@ -4,8 +4,10 @@
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 build --config=fuzz //tests:fuzzer
-mkdir -p dist/fuzz/{requests,socket,mailbox}
-install "$(bazel info --config=fuzz bazel-bin)/tests/fuzzer" dist/fuzz/
+mkdir -p dist/fuzz/{lib,requests,socket,mailbox}
+built="$(bazel info --config=fuzz bazel-bin)"
+install "$built/tests/fuzzer" dist/fuzz/
+install "$built/libmoeroute.so" dist/fuzz/lib/
 cd dist/fuzz
 jobs=()
 for target in requests socket mailbox; do
