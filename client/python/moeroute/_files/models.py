@@ -70,6 +70,11 @@ def parse(text: bytes) -> Model:
     return model._replace(weight_bits=weight_bits, compute_bits=compute_bits)
 
 
+def of_config(config: Any) -> Model:
+    """From an engine's transformers config."""
+    return parse(json.dumps(config.to_dict(), default=str).encode())
+
+
 def read(path: Path) -> Model:
     with reading.refusing("--config must be a MoE model's config.json, or its folder", str(path)):
         return parse((path / "config.json" if path.is_dir() else path).read_bytes())

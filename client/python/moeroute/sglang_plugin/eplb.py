@@ -1,6 +1,5 @@
 """moeroute's planner, or a file, in SGLang's expert-parallel load balancer (EPLB)."""
 
-import json
 from collections.abc import Callable
 from typing import Any
 
@@ -29,7 +28,7 @@ def check(model_config: Any) -> None:
             "MOEROUTE_EPLB_PLACEMENT must go with --enable-eplb, for a model that has it, got "
             f"{settings.eplb_placement()!r} without"
         )
-    model = models.parse(json.dumps(model_config.hf_text_config.to_dict(), default=str).encode())
+    model = models.of_config(model_config.hf_text_config)
     slots = present.physical_to_logical_map_cpu.clone().long()
     slots[model.moe_layers] = placements.saved_for(
         model.moe_layers,

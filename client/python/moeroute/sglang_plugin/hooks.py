@@ -17,6 +17,7 @@ import torch
 from .._engine import placements, settings
 from .._engine.layer import report
 from .._engine.load import Load
+from .._engine.signatures import signature_mismatch
 from .config import LOG
 
 _RUNNER = "sglang.srt.model_executor.model_runner.ModelRunner"
@@ -49,9 +50,9 @@ def why_unfit() -> str:
         for module in ("blocks", "eplb"):
             importlib.import_module(f".{module}", __package__)
         for target, first in _FIRST_PARAMETERS.items():
-            found = ", ".join(inspect.signature(pkgutil.resolve_name(target)).parameters)
-            if not f"{found}, ".startswith(f"{first}, "):
-                return f"{target} must take ({first}, ...), got ({found})"
+            owner, _, name = target.rpartition(".")
+            if reason := signature_mismatch(pkgutil.resolve_name(owner), name, f"{first}, ..."):
+                return reason
         rules = inspect.signature(pkgutil.resolve_name(f"{_TOPK}.TopKConfig")).parameters
     except (ImportError, AttributeError) as error:
         return str(error)

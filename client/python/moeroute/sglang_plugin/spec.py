@@ -36,7 +36,7 @@ def why_uncounted() -> str:
 
 class SglangSpec(LayerSpec):
     def __init__(self, name: str, block: Any, topk: Any) -> None:
-        self.block, self.topk, self.rules = block, topk, topk.topk_config
+        self.block, self.rules = block, topk.topk_config
         self._gate_name, self._gate_class = _GATES.get(type(block).__name__, ("gate", ""))
         self.gate_module = getattr(block, self._gate_name, None)
         weight, schedule = getattr(self.gate_module, "weight", ()), get_schedule()

@@ -6,7 +6,6 @@ wrapped.
 
 import functools
 import inspect
-import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -78,7 +77,7 @@ def _saved_for(state: Any, model: Any, model_config: Any) -> Tensor:
     def whole() -> models.Model:
         text = model_config.hf_text_config
         if get_pp_group().world_size > 1:
-            return models.parse(json.dumps(text.to_dict(), default=str).encode())
+            return models.of_config(text)
         predicting = getattr(text, "num_nextn_predict_layers", None) or 0
         return models.Model(experts, 0, text.num_hidden_layers, predicting, layers)
 

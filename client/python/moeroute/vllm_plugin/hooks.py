@@ -32,6 +32,7 @@ from .._engine.layer import Layer
 from .._engine.local_mode import LocalLayer
 from .._engine.logits import count_tokens
 from .._engine.modes import layer_for
+from .._engine.signatures import signature_mismatch
 from .._engine.step import Step, Sum
 from . import back_ends, config, load, own_gates, refresh, report
 from .afd.layer import ExchangeLayer
@@ -319,18 +320,6 @@ def _wrap_experts() -> None:
             setattr(module, name, _in_a_step(replacement, getattr(module, name)))
 
 
-def signature_mismatch(owner: Any, name: str, parameters: str) -> str:
-    """Why it cannot be wrapped, if so. `parameters` may end with dots."""
-    function = getattr(owner, name, None)
-    if function is None:
-        return f"{owner.__name__} has no {name}"
-    found = ", ".join(inspect.signature(function).parameters)
-    first, dots, _ = parameters.partition(", ...")
-    if found == first or (dots and found.startswith(f"{first}, ")):
-        return ""
-    return f"{owner.__name__}.{name} must take ({parameters}), got ({found})"
-
-
 def why_unfit() -> str:
     return signature_mismatch(
         MoERunner, "_forward_impl", "self, hidden_states, router_logits, ..."
@@ -362,7 +351,7 @@ def install(mode: str) -> None:
         LOG.warning("moeroute leaves a launch, as it does not fit this vLLM: %s", reason)
     else:
         moe_runner.get_layer_from_name = _looking_up(moe_runner.get_layer_from_name)
-    load.install(signature_mismatch)
+    load.install()
     _unwrapped[:] = _IN_A_STEP
     _wrap_experts()
     LOG.info("moeroute routes MoE layers in %s mode", mode)

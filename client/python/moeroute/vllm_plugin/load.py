@@ -16,6 +16,7 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from .._engine import settings
 from .._engine.load import Load
+from .._engine.signatures import signature_mismatch
 from .config import LOG
 
 
@@ -54,7 +55,7 @@ def _sharing_placement(stock: Callable[..., None]) -> Callable[..., None]:
     return add_model
 
 
-def install(signature_mismatch: Callable[[Any, str, str], str]) -> None:
+def install() -> None:
     if reason := signature_mismatch(
         WorkerWrapperBase, "execute_model", "self, scheduler_output"
     ) or signature_mismatch(EplbState, "add_model", "self, model, ..."):

@@ -22,7 +22,8 @@ from afd_plugin.connectors.gpu.p2p import P2pNcclAFDConnector
 from torch import Tensor
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
-from .. import hooks, refresh
+from ..._engine.signatures import signature_mismatch
+from .. import refresh
 from ..config import LOG
 from .attention import Attention
 from .ffn import Ffn, Shape
@@ -40,7 +41,7 @@ _SIGNATURES = {
 
 def why_unsupported() -> str:
     """Why the connector cannot stand in for this afd-plugin's, if so."""
-    reasons = (hooks.signature_mismatch(P2pNcclAFDConnector, *each) for each in _SIGNATURES.items())
+    reasons = (signature_mismatch(P2pNcclAFDConnector, *each) for each in _SIGNATURES.items())
     return next(filter(None, reasons), "")
 
 
