@@ -32,9 +32,9 @@ from typing import Any
 
 import vllm_engine
 import vllm_model
+from shapes import MODELS, Json
+from timeline import Ends, Profile, Stretch
 from vllm_engine import BATCHES, Engine
-from vllm_shapes import MODELS, Json
-from vllm_timeline import Ends, Profile, Stretch
 
 _AFTER_THE_TOKENS = Ends(opening="MergeCall")
 _HALVES = {"enable_dbo": True, "dbo_decode_token_threshold": 2}

@@ -8,9 +8,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import shapes
 import torch
-import vllm_shapes
-from vllm_shapes import MODELS, QUANTIZATIONS, Json
+from shapes import MODELS, QUANTIZATIONS, Json
 
 BATCHES = (1, 16, 128)
 PROMPT = 4096
@@ -68,7 +68,7 @@ def _use_random_weights() -> None:
     from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
     def load_weights(loader: Any, model: torch.nn.Module, model_config: Any) -> None:
-        vllm_shapes.randomize(model)  # Before a back end repacks them.
+        shapes.randomize(model)  # Before a back end repacks them.
 
     register_model_loader("dummy")(
         type("Loader", (DummyModelLoader,), {"load_weights": load_weights})
@@ -123,7 +123,7 @@ class Engine:
         self.llm = self._start(arguments | more | options.engine)
 
     def _own_model(self, options: argparse.Namespace, tokens: int) -> Json:
-        config = vllm_shapes.config(options.model, options.quantization) | options.config
+        config = shapes.config(options.model, options.quantization) | options.config
         (self.folder / "config.json").write_text(json.dumps(config))
         _use_random_weights()
         return {

@@ -29,9 +29,9 @@ from unittest import mock
 
 import torch
 import vllm_engine
+from shapes import Json
+from timeline import EXPERT_GEMM, NORM, Ends, Profile, Stretch
 from vllm_engine import BATCHES, PROMPT, Engine
-from vllm_shapes import Json
-from vllm_timeline import EXPERT_GEMM, NORM, Ends, Profile, Stretch
 
 FEW_STEPS = 8
 SIZES = (*BATCHES, PROMPT)

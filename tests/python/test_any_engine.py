@@ -55,6 +55,7 @@ class Block(LayerSpec):
         _, ids = self.layer.topk(step, logits, {}, lambda: (own.weights, own.ids))
         change_ids(ids)
         alignment = self.layer.align(step, ids, BLOCKS, lambda: Step().align(ids, BLOCKS))
+        self.layer.record_load(step)
         self.layer.finish(step)
         return ids, alignment
 

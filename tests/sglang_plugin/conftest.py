@@ -4,6 +4,9 @@ import os
 # SGLang reads these when it is imported. Its routers are compiled unless Dynamo is off.
 os.environ |= {"MOEROUTE_SGLANG": "1", "MOEROUTE_EPLB": "1", "TORCHDYNAMO_DISABLE": "1"}
 
+if not os.path.exists("/dev/nvidiactl"):
+    os.environ["TRITON_INTERPRET"] = "1"
+
 import pytest
 import torch
 from sglang.srt import distributed, plugins, runtime_context

@@ -1,4 +1,7 @@
-"""Generates through SGLang's engine on a CPU, and writes what came of it to result.json."""
+"""Generates through SGLang's engine, and writes what came of it to result.json.
+
+It takes the engine's arguments and the requests, as JSON.
+"""
 
 import json
 import os
@@ -10,24 +13,15 @@ from pathlib import Path
 
 import sglang
 
-NAME = "ibm-granite/granite-3.1-1b-a400m-instruct"
-PROMPTS = ("The capital of France is", "def fibonacci(n):")
-
 # Without its own CPU kernels SGLang imports this one, and then takes plain torch instead.
 sys.modules["vllm._custom_ops"] = types.ModuleType("vllm._custom_ops")
 sys.modules["vllm._custom_ops"].rotary_embedding = None
 
 if __name__ == "__main__":
-    engine = sglang.Engine(
-        model_path=NAME,
-        device="cpu",
-        dtype="float32",
-        attention_backend="torch_native",
-        max_total_tokens=256,
-        disable_overlap_schedule=True,
-        log_level="info",
-    )
-    replies = [engine.generate(each, {"temperature": 0, "max_new_tokens": 12}) for each in PROMPTS]
+    arguments, requests = map(json.loads, sys.argv[1:])
+    engine = sglang.Engine(**arguments, log_level="info")
+    greedy = {"temperature": 0, "max_new_tokens": 12}
+    replies = [engine.generate(**each, sampling_params=greedy) for each in requests]
     result = {
         "tokens": [each["output_ids"] for each in replies],
         "routed": sum(

@@ -18,8 +18,9 @@ from moeroute._engine.settings import Settings
 from moeroute.sglang_plugin import blocks
 
 HIDDEN, EXPERTS, TOKENS = 64, 16, 40
-UNHOOKED = dict.fromkeys(
-    ("quantize", "alignment", "combine"), "moeroute has no hook for it in SGLang"
+# On a CPU SGLang's experts are plain torch.
+LEFT = dict.fromkeys(
+    ("alignment", "combine"), "its experts (UnquantizedFusedMoEMethod) have one of their own"
 )
 
 
@@ -98,8 +99,8 @@ def test_a_block_gives_its_own_output(make, caplog):
     assert expected.abs().mean() > 0.01
     with caplog.at_level(logging.INFO):
         torch.testing.assert_close(adopted(block)(states.clone()), expected)
-    assert report() == {"mlp": {"taken": ["gate", "topk"], "left": UNHOOKED}}
-    assert "has taken of 1 MoE layers: gate, topk. It has left to SGLang: quantize," in caplog.text
+    assert report() == {"mlp": {"taken": ["gate", "topk"], "left": LEFT}}
+    assert "has taken of 1 MoE layers: gate, topk. It has left to SGLang: alignment," in caplog.text
 
 
 def test_the_logits_are_not_rounded_to_bfloat16():
@@ -159,19 +160,24 @@ def test_an_empty_batch():
     assert routes(adopted(filled(deepseek())), torch.empty(0, HIDDEN))[1].shape == (0, 4)
 
 
-def test_logical_ids_are_captured_and_slots_are_recorded(flags, monkeypatch):
-    slots = torch.arange(EXPERTS).flip(0)[None]
-    flags("moe", ep_dispatch_algorithm="static", enable_eplb=True)
+def watch_routes(monkeypatch):
     resources, captured, recorded = runtime_context.get_resources(), [], []
-    resources.expert_location_metadata = ExpertLocationMetadata._init_raw(
-        1, slots, slots[..., None]
-    )
     capturer = types.SimpleNamespace(
         capture=lambda layer_id, topk_indices: captured.append(topk_indices.clone())
     )
     recorder = types.SimpleNamespace(on_select_experts=lambda topk_ids: recorded.append(topk_ids))
     monkeypatch.setattr(resources, "experts_capturer", capturer)
     monkeypatch.setattr(resources, "expert_distribution_recorder", recorder)
+    return captured, recorded
+
+
+def test_logical_ids_are_captured_and_slots_are_recorded(flags, monkeypatch):
+    slots = torch.arange(EXPERTS).flip(0)[None]
+    flags("moe", ep_dispatch_algorithm="static", enable_eplb=True)
+    runtime_context.get_resources().expert_location_metadata = ExpertLocationMetadata._init_raw(
+        1, slots, slots[..., None]
+    )
+    captured, recorded = watch_routes(monkeypatch)
     ids = assert_same_routes(filled(qwen3()))
     assert report()["mlp"]["taken"] == ["gate", "topk"]
     assert len(captured) == len(recorded) == 2
@@ -186,14 +192,40 @@ def test_a_token_is_routed_the_same_in_any_batch(flags):
         assert torch.equal(alone[0], among[0])
 
 
-def with_shared_expert(block):
-    block.topk.topk_config.top_k += 1
-    block.topk.topk_config.shared_experts = SharedExpertsConfig(num_fused_shared_experts=1)
-    return filled(block)
+def with_shared_expert(**more):
+    fused = SharedExpertsConfig(num_fused_shared_experts=1)
+    with runtime_context.get_model().override(shared_experts=fused):
+        return filled(deepseek(**more))
 
 
-def test_a_router_that_writes_the_shared_expert_is_left():
-    assert (assert_same_routes(with_shared_expert(deepseek()))[:, -1] == EXPERTS).all()
+@pytest.mark.parametrize("mode", ["local", "shadow"])
+@pytest.mark.parametrize(
+    "rules",
+    [
+        {},
+        {"apply_routed_scaling_factor_on_output": True},
+        {"fused_shared_experts_scaling_factor": 0.125},
+    ],
+    ids=["plain", "scaled", "on eight ranks"],
+)
+def test_a_fused_shared_expert_gets_its_route(mode, rules):
+    block = with_shared_expert()
+    vars(block.topk.topk_config).update(rules)
+    assert (assert_same_routes(block, mode)[:, -1] == EXPERTS).all()
+    assert {"gate", "topk"}.isdisjoint(report()["mlp"]["left"])
+    assert report()["mlp"].get("different", 0) == 0
+
+
+def test_a_fused_shared_expert_is_captured_but_not_recorded(monkeypatch):
+    captured, recorded = watch_routes(monkeypatch)
+    assert_same_routes(with_shared_expert())
+    for theirs, ours in (captured, recorded):
+        assert torch.equal(ours.long().sort(1).values, theirs.long().sort(1).values)
+    assert (captured[1].shape[1], recorded[1].shape[1]) == (5, 4)
+
+
+def test_a_shared_expert_whose_weight_differs_by_router_is_left():
+    assert_same_routes(with_shared_expert(norm_topk_prob=False))
     assert "fused shared experts" in report()["mlp"]["not_served"]
 
 

@@ -38,7 +38,7 @@ def test_a_stretch_runs_from_the_last_norm_to_the_first_expert_gemm(bench):
         kernel("rms_norm_kernel", 100, 2, launch=8),
         kernel("fused_moe_kernel", 150, 2, launch=8),
     ]
-    script = bench("vllm_timeline")
+    script = bench("timeline")
     assert script.stretches(events, script.Ends()) == [
         (9, [(-1, 5, "gate"), (4, 4, "topk<Renormalize>")])
     ]
@@ -47,7 +47,7 @@ def test_a_stretch_runs_from_the_last_norm_to_the_first_expert_gemm(bench):
 
 
 def test_the_summary_gives_what_a_layer_saves(bench):
-    stretch = bench("vllm_timeline").Stretch(9, [(1, 5, "gate")])
+    stretch = bench("timeline").Stretch(9, [(1, 5, "gate")])
     unseen = [[None, None]] * 4
     stock = {
         "mode": "stock",
@@ -71,7 +71,7 @@ def test_the_summary_gives_what_a_layer_saves(bench):
 
 
 def test_the_summary_gives_what_splitting_costs_a_layer(bench):
-    stretch = bench("vllm_timeline").Stretch(9, [])
+    stretch = bench("timeline").Stretch(9, [])
     whole = {"mode": "whole", "where": "here", "step_us": [100, 200, 300], "tokens": [[1, 2]]}
     split = {"mode": "moeroute", "step_us": [140, 280, 420], "tokens": [[1, 3]]}
     split |= {"routing": [stretch, None, None], "ahead": [0, 0.5, 1]}

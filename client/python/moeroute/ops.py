@@ -127,12 +127,12 @@ LIBRARY.impl("combine", _flattened, "CompositeImplicitAutograd")
 # The stages of `route` that only a Router has, and the expert count, which the tensors give.
 _NOT_IN_AN_OP = """
     num_experts layer hash_routing input_ids tid2eid balanced topn_per_rank ep_size ep_rank
-    replica_choice record_load num_shared_experts shared_weight shared_per_rank dispatch_layout
-    dispatch_plan
+    replica_choice record_load shared_per_rank dispatch_layout dispatch_plan
 """
 _ONLY_FOR_PLUGINS = """
     ids_dtype logical_to_physical_map logical_replica_count num_physical_experts permute
-    num_local_experts group_size power_of_two transposed_scales skip_padding
+    num_local_experts group_size power_of_two transposed_scales skip_padding num_shared_experts
+    shared_weight
 """
 _ROUTE_FIRST = f"""
     logits? bias? {_MASKS} expert_map? hidden_states? gate_weight? gate_bias? expert_scale?

@@ -34,6 +34,7 @@ class Layer:
     def __init__(self, spec: LayerSpec, settings: Settings) -> None:
         self.spec, self.settings = spec, settings
         self.reasons: dict[str, str] = {}  # By stage: why it is the engine's, or "" if it is ours.
+        self._logged: set[tuple[str, str]] = set()
         self._has_run = self._is_announced = False
         self.by_name[spec.name] = self
 
@@ -43,7 +44,9 @@ class Layer:
             reason = _ASKED
         if self.reasons.get(stage) == reason or stage not in self.stages:
             return
-        if reason not in ("", _ASKED, *(each.reasons.get(stage) for each in self.by_name.values())):
+        is_new = not any((stage, reason) in each._logged for each in self.by_name.values())
+        if is_new and reason not in ("", _ASKED):
+            self._logged.add((stage, reason))
             self.spec.engine.log.warning(
                 "moeroute leaves the %s of %s, and of layers like it, to %s: %s",
                 stage,
@@ -52,6 +55,12 @@ class Layer:
                 reason,
             )
         self.reasons[stage] = reason
+
+    def note_unreached(self, experts_name: Callable[[], str]) -> None:
+        """After the experts, which may have called none of the functions that are wrapped."""
+        for stage in ("alignment", "combine"):
+            if stage in self.stages and stage not in self.reasons:
+                self.note(stage, f"its experts ({experts_name()}) have one of their own")
 
     def may_take(self, stage: str) -> bool:
         return stage in self.stages and stage not in self.settings.leave
@@ -85,7 +94,7 @@ class Layer:
         if own := self._own_rows(step, len(ids)):
             step.counted = ids, own
 
-    def _record_load(self, step: Step) -> None:
+    def record_load(self, step: Step) -> None:
         if Load.current is None or not self.spec.is_counted:
             return
         if step.counted is None:
@@ -125,11 +134,11 @@ class Layer:
         given: Quantized,
         ids: Tensor,
         blocks: Blocks,
-        into: Tensor,
+        into: Tensor | None,
         stock: Callable[[], Permuted],
     ) -> Permuted:
         def ours() -> Permuted:
-            return step.permute(given, ids, blocks, self._room(into))
+            return step.permute(given, ids, blocks, None if into is None else self._room(into))
 
         return self._run("alignment", ours, stock, likeness.permuted)
 
@@ -167,7 +176,6 @@ class Layer:
 
     def finish(self, step: Step) -> None:
         """After the experts."""
-        self._record_load(step)
         if self._is_announced:
             return
         # A layer that never runs must not hold the line back.

@@ -14,9 +14,9 @@ def _same_codes(ours: Tensor, theirs: Tensor) -> Tensor:
 
 
 def quantized(states: Tensor, ours: Quantized, theirs: Quantized) -> Tensor:
-    """The same scales and values, in the rows that are finite."""
+    """The same scales and values but for their last bits, in the rows that are finite."""
     same = _same_codes(ours.rows, theirs.rows)
-    same &= (ours.scales == theirs.scales).all(1)
+    same &= ours.scales.isclose(theirs.scales, rtol=2**-22, atol=0).all(1)
     verdict: Tensor = (same | ~states.isfinite().all(1)).all()
     return verdict
 
@@ -26,7 +26,7 @@ def aligned(routes: int, size: int, ours: Alignment, theirs: Alignment) -> Tenso
 
     def experts(order: Tensor, owners: Tensor, used: Tensor) -> Tensor:
         places = torch.arange(len(order), device=order.device)
-        targets = order.long().clamp(0, routes).where(places < used, routes)
+        targets = order.long().clamp(0, routes).where(places < used[0], routes)
         return owners.new_full((routes + 1,), -1).scatter(0, targets, owners[places // size])[:-1]
 
     return (experts(*ours) == experts(*theirs)).all()

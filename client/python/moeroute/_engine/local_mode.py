@@ -9,7 +9,7 @@ from .. import ops
 from .._api.keywords import Inputs
 from .layer import Layer, Stock
 from .load import Load
-from .logits import LazyLogits, count_tokens
+from .logits import LazyLogits
 from .settings import STAGES, Settings
 from .spec import Gate, LayerSpec
 from .step import Request, Routed, Step
@@ -43,12 +43,13 @@ class LocalLayer(Layer):
         self, step: Step, logits: Tensor, inputs: Inputs, stock: Stock
     ) -> tuple[Tensor, Tensor]:
         step.num_experts = step.options.get("num_physical_experts", self.spec.config.num_experts)
+        step.num_experts += step.options.get("num_shared_experts", 0)
         if step.routed is None:
             if self.spec.config.hash_routing:
                 return super()._topk(step, logits, inputs, stock)
             if isinstance(logits, LazyLogits) and logits.pending():
                 step.hidden_states = logits.hidden_states
-            tokens = count_tokens(logits)
+            tokens = logits.shape[0]
             request = self.request(tokens, self.spec.engine.micro_batch())
             request = request.feasible(has_states=step.hidden_states is not None)
             with torch.inference_mode(False):  # For `Routed`.

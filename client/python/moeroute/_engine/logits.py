@@ -16,7 +16,7 @@ _NOTHING = torch.empty(0, device="cpu")
 class LazyLogits(Tensor):
     """Stands for a gate's output, so that one call can go from hidden states to routes.
 
-    Any other use of it, such as an exchange between ranks, computes it.
+    Any other use of its values, such as an exchange between ranks, computes it.
     """
 
     hidden_states: Tensor
@@ -33,6 +33,10 @@ class LazyLogits(Tensor):
         logits: Tensor = ops.gate(self.hidden_states, *self.gate)
         return logits
 
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        return torch.Size((len(self.hidden_states), len(self.gate.weight)))
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = tree_map_only(cls, lambda each: each.computed, (args, kwargs or {}))
@@ -40,8 +44,3 @@ class LazyLogits(Tensor):
 
     def pending(self) -> bool:
         return "computed" not in vars(self)
-
-
-def count_tokens(logits: Tensor) -> int:
-    """Without computing any."""
-    return len(logits.hidden_states if isinstance(logits, LazyLogits) else logits)

@@ -89,12 +89,14 @@ class Sum(NamedTuple):
     row_of_route: Tensor | None = None
     topk_ids: Tensor | None = None
     expert_map: Tensor | None = None
+    scale: float = 1.0
 
     def write(self, output: Tensor, shared: Tensor | None = None, scale: float = 1.0) -> Tensor:
         rows, topk = self.rows, 0
         if self.row_of_route is None:
             rows, topk = rows.flatten(0, 1), rows.shape[1]
-        ops._combine_into(rows, *self[1:3], shared, *self[3:], output, topk=topk, scale=scale)
+        scale *= self.scale
+        ops._combine_into(rows, *self[1:3], shared, *self[3:5], output, topk=topk, scale=scale)
         return output
 
 
@@ -104,7 +106,7 @@ class Step:
     router_called: bool = False
     hidden_states: Tensor | None = None  # What moeroute's gate took.
     own_logits: Tensor | None = None  # What it gave, in shadow mode.
-    # For the top-k: a placement of the experts, and the ids' dtype.
+    # For the top-k: a placement of the experts, shared experts, and the ids' dtype.
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     num_experts: int = 0  # That the ids are of.
     asked: Request = Request()  # noqa: RUF009 It cannot change.
@@ -112,9 +114,8 @@ class Step:
     owes_rows: bool = False  # Those are blank, since the rows have been permuted already.
     sum_waits: bool = False  # For the shared experts, whose output it is to add.
     sum: Sum | None = None
-    first_token: int | None = (
-        None  # Where its tokens lie among those that are counted, if they are.
-    )
+    # Where its tokens lie among those that are counted, if they are.
+    first_token: int | None = None
     counted: tuple[Tensor, OwnRows] | None = None  # The ids as the experts get them.
 
     def _made_for(self, ids: Tensor, blocks: Blocks) -> Routed | None:
@@ -154,7 +155,9 @@ class Step:
         self.quantized = rows
         return Quantized(rows, scales)
 
-    def permute(self, given: Quantized, ids: Tensor, blocks: Blocks, into: Tensor) -> Permuted:
+    def permute(
+        self, given: Quantized, ids: Tensor, blocks: Blocks, into: Tensor | None
+    ) -> Permuted:
         """The scales are transposed, and the padding is not written."""
         routed, (states, scales), options = self._made_for(ids, blocks), given, blocks.options()
         if states is self.quantized and (how := self.asked.quantization):

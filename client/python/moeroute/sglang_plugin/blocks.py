@@ -1,20 +1,21 @@
 """Serves a model's MoE blocks.
 
 The top-k is given to `select_experts` as a routing function. So SGLang itself still masks padding,
-maps experts to slots, adds shared experts, and captures and records the routes.
+maps experts to slots, and captures and records the routes.
 """
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from sglang.srt.layers.moe.topk import TopK
+from sglang.srt.layers.moe import topk as routers
 from torch import Tensor
 
 from .._api.keywords import Inputs
-from .._engine import modes
+from .._engine import modes, running
 from .._engine.layer import Layer
 from .._engine.logits import LazyLogits
 from .._engine.settings import Settings
@@ -22,7 +23,13 @@ from .._engine.step import Step
 from .config import LOG
 from .spec import SglangSpec
 
-_UNHOOKED = ("quantize", "alignment", "combine")
+
+@dataclasses.dataclass(slots=True)
+class SglangStep(Step):
+    compares: bool = False
+    valid_ids: Tensor | None = None  # Those that left the top-k, if each is sure to be an expert's.
+    experts_input: Tensor | None = None
+    local_experts: int = 0
 
 
 def adopt(model: torch.nn.Module, settings: Settings, prefix: str = "") -> None:
@@ -30,7 +37,7 @@ def adopt(model: torch.nn.Module, settings: Settings, prefix: str = "") -> None:
     served, others = 0, set()
     for name, block in model.named_modules(prefix=prefix):
         for attribute, child in block.named_children():
-            if type(child) is TopK:
+            if type(child) is routers.TopK:
                 own = name if attribute == "topk" else f"{name}.{attribute}"
                 _serve(SglangSpec(own, block, child), settings)
                 served += 1
@@ -54,13 +61,18 @@ def warn_of_unreached() -> None:
 
 def _serve(spec: SglangSpec, settings: Settings) -> None:
     layer = modes.layer_for(spec, settings)
-    spec.rules._moeroute = layer
-    for stage in _UNHOOKED:
-        layer.note(stage, "moeroute has no hook for it in SGLang")
+    waiting: list[SglangStep] = []  # The step that has been routed, until its experts run.
+    spec.rules._moeroute = layer, waiting
+    if reason := spec.why_experts_unserved():
+        for stage in ("quantize", "alignment", "combine"):
+            layer.note(stage, reason)
+    elif "combine" in layer.stages:
+        experts = spec.block.experts
+        experts.run_moe_core = functools.partial(_experts, layer, waiting, experts.run_moe_core)
     if reason := spec.why_not_routed():  # No step may come to tell of it.
         layer.note("topk", reason)
         layer.note("gate", "its top-k is left")
-    elif not spec.may_have_gate:
+    elif not spec.is_known:
         layer.note("gate", str(spec.gate()))
     elif settings.mode == "local":
         gate: Any = spec.gate_module
@@ -87,26 +99,34 @@ def select_experts(
     topk_config: Any,
     **named: Any,
 ) -> Any:
-    if (layer := vars(topk_config).get("_moeroute")) is None:
+    if "_moeroute" not in vars(topk_config):
         return stock(hidden_states, router_logits, topk_config, **named)
-    spec, step, rules = layer.spec, Step(), copy.copy(topk_config)
-    if not isinstance(router_logits, LazyLogits):
-        spec.sizes = spec.sizes._replace(experts=router_logits.shape[1])
+    layer, waiting = topk_config._moeroute
+    if waiting:  # They did not come: LoRA, for one, runs the experts itself.
+        layer.note_unreached(layer.spec.experts_name)
+        layer.finish(waiting.pop())
+    spec, step, rules = layer.spec, SglangStep(), copy.copy(topk_config)
+    spec.sizes = spec.sizes._replace(experts=router_logits.shape[1])
     has_own_bias = named.get("dynamic_expert_bias") is not None
     takes = layer.takes(
         "topk", "each token has its own bias" if has_own_bias else spec.why_unsupported
     )
-    compares = takes and layer.settings.mode == "shadow"
-    if compares:
+    step.compares = takes and layer.settings.mode == "shadow"
+    if step.compares:
         layer.gate(step, hidden_states)
     elif takes:
-        rules.use_grouped_topk = False
+        step.options = spec.shared_experts()
+        rules.use_grouped_topk = rules.apply_routed_scaling_factor_on_output = False
         rules.custom_routing_function = functools.partial(_route, layer, step)
     elif isinstance(router_logits, LazyLogits):
         router_logits = router_logits.computed
-    rules._moeroute_step = layer, step, compares
+    rules._moeroute_step = layer, step
     output = stock(hidden_states, router_logits, rules, **named)
-    layer.finish(step)
+    layer.record_load(step)
+    if "run_moe_core" in vars(getattr(spec.block, "experts", spec)):
+        waiting.append(step)
+    else:
+        layer.finish(step)
     return output
 
 
@@ -127,16 +147,40 @@ def post_process(
     **named: Any,
 ) -> Any:
     """It gets the routers' logical ids, and gives the slots."""
-    layer, step, compares = vars(topk_config).get("_moeroute_step", (None, None, False))
-    if compares:
-        topk = layer.spec.sizes.topk
-        theirs = topk_weights[:, :topk].float() / layer.spec.scale(), topk_ids[:, :topk].int()
+    if "_moeroute_step" not in vars(topk_config):
+        return stock(topk_ids, topk_weights, topk_config, router_logits, *more, **named)
+    layer, step = topk_config._moeroute_step
+    rules, topk = layer.spec.rules, layer.spec.sizes.topk
+    if step.compares:
+        theirs = topk_weights[:, :topk].float(), topk_ids[:, :topk].int()
         inputs: Inputs = {"is_padding": topk_ids[:, 0] < 0}  # Some routers have masked it.
         layer.topk(step, router_logits, inputs, lambda: theirs)
-    ids, weights, recorded = stock(
-        topk_ids, topk_weights, topk_config, router_logits, *more, **named
-    )
-    if step:
-        step.first_token = 0  # Only now, so that a copy is counted: the experts may change the ids.
-        layer.note_ids(step, ids if recorded is None else recorded)
+    is_masked = any(named[each] is not None for each in ("num_token_non_padded", "dp_real_rows"))
+    is_mapped = named["expert_location_dispatch_info"] is not None
+    if step.options and not (is_masked or is_mapped or rules.fused_shared_experts_scaling_factor):
+        # SGLang would take the shared experts' routes off, and copy the two parts together again.
+        routers.capture_routed_experts_if_allowed(rules, named["layer_id"], topk_ids)
+        ids, weights, recorded = topk_ids, topk_weights, topk_ids[:, :topk]
+    else:
+        ids, weights, recorded = stock(topk_ids, topk_weights, rules, router_logits, **named)
+    if not is_masked and layer.spec.is_known:
+        step.valid_ids = ids
+    elif step.routed:
+        torch.autograd.graph.increment_version(topk_ids)  # A kernel may change them in place.
+    step.first_token = 0  # Only now, so that a copy is counted: the experts may change the ids.
+    layer.note_ids(step, ids if recorded is None else recorded)
     return ids, weights, recorded
+
+
+def _experts(
+    layer: Layer, waiting: list[SglangStep], stock: Callable[..., Any], dispatch_output: Any
+) -> Any:
+    assert isinstance(layer.spec, SglangSpec)
+    step = waiting.pop() if waiting else SglangStep()
+    step.experts_input = dispatch_output.hidden_states
+    step.local_experts = layer.spec.block.experts.num_local_experts
+    with running.step_of(layer, step):
+        output = stock(dispatch_output)
+    layer.note_unreached(layer.spec.experts_name)
+    layer.finish(step)
+    return output

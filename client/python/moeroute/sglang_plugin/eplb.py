@@ -66,7 +66,15 @@ def rebalance_experts(
     load, present = tokens_per_expert.sum(0), get_global_expert_location_metadata()
     shape = len(load), num_physical_experts
     slots = Saved.slots
-    if slots is None or slots.shape != shape:
+    if slots is not None and slots.shape != shape:
+        LOG.warning(
+            "moeroute plans afresh: MOEROUTE_EPLB_PLACEMENT has %d slots a layer, and SGLang now "
+            "%d",
+            slots.shape[1],
+            num_physical_experts,
+        )
+        slots = None
+    if slots is None:
         current = None if present is None else present.physical_to_logical_map_cpu
         slots = placements.plan(
             load,

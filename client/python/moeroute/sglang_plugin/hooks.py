@@ -9,12 +9,12 @@ import functools
 import importlib
 import inspect
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
-from .._engine import placements, settings
+from .._engine import placements, running, settings
 from .._engine.layer import report
 from .._engine.load import Load
 from .._engine.signatures import signature_mismatch
@@ -33,9 +33,56 @@ _FIRST_PARAMETERS = {
     _FORWARD: "self, forward_batch",
     _STATE: "self, recv_req",
     _SELECT: "hidden_states, router_logits, topk_config",
-    _POST_PROCESS: "topk_ids, topk_weights, topk_config, router_logits",
+    _POST_PROCESS: "topk_ids, topk_weights, topk_config, router_logits, layer_id, "
+    "num_token_non_padded, expert_location_dispatch_info, padded_rows_masked, dp_real_rows, "
+    "dp_rows_masked",
     _REBALANCE: "tokens_per_expert, num_physical_experts, num_local_physical_experts, num_groups, "
     "num_nodes, algorithm",
+}
+_KERNELS, _MOE = "sglang.kernels.ops", "sglang.srt.layers.moe"
+# By target: its stand-in in experts.py, and its parameters.
+_IN_A_STEP = {
+    f"{_KERNELS}.quantization.fp8_kernel.sglang_per_token_group_quant_fp8": (
+        "quantize",
+        "x, group_size, ...",
+    ),
+    f"{_MOE}.fused_moe_triton.moe_align_block_size": (
+        "align",
+        "topk_ids, block_size, num_experts, ignore_invalid_expert, return_inactive_prefix_count, "
+        "...",
+    ),
+    f"{_KERNELS}.moe.moe_align_single_token.moe_align_single_token": (
+        "align",
+        "topk_ids, block_size, return_inactive_prefix_count",
+    ),
+    f"{_MOE}.fused_moe_triton.fused_marlin_moe.fused_marlin_moe": (
+        "marlin",
+        "hidden_states, w1, w2, w1_scale, w2_scale, gating_output, ...",
+    ),
+    f"{_KERNELS}.moe.moe_wna16_marlin.moe_wna16_marlin_gemm": (
+        "marlin_product",
+        "a, c_or_none, b_q_weight, b_bias_or_none, b_scales, global_scale_or_none, "
+        "b_zeros_or_none, g_idx_or_none, perm_or_none, workspace, sorted_token_ids, expert_ids, "
+        "num_tokens_post_padded, ...",
+    ),
+    f"{_MOE}.moe_runner.base.PermuteMethodPool.get_pre_permute": (
+        "pre_permute_for",
+        "dispatch_output_format, ...",
+    ),
+    f"{_KERNELS}.moe.ep_moe_kernels.tma_align_input_scale": ("transpose_scales", "input_scale"),
+    f"{_KERNELS}.moe.ep_moe_kernels.post_reorder_deepgemm": (
+        "gather_rows",
+        "down_output, output, src2dst, topk_ids, topk_weights, topk, num_tokens, hidden_size, "
+        "routed_scaling_factor, lora_delta",
+    ),
+    f"{_KERNELS}.moe.fused_moe_triton_kernels.moe_sum_reduce_triton": (
+        "add_rows",
+        "input, output, routed_scaling_factor",
+    ),
+    f"{_KERNELS}.moe.moe_topk_sum.moe_topk_sum": ("add_rows", "x, out, scale, ..."),
+}
+_ON_A_GPU = {
+    "sgl_kernel.moe_sum_reduce": ("add_rows", "input_tensor, output_tensor, routed_scaling_factor")
 }
 # A router setting that is not among these could change the routes.
 _KNOWN_RULES = """top_k use_grouped_topk topk_group num_expert_group renormalize shared_experts
@@ -45,13 +92,17 @@ _KNOWN_RULES = """top_k use_grouped_topk topk_group num_expert_group renormalize
     allow_routed_experts_capture layer_id"""
 
 
+def _mismatch(target: str, parameters: str) -> str:
+    owner, _, name = target.rpartition(".")
+    return signature_mismatch(pkgutil.resolve_name(owner), name, parameters)
+
+
 def why_unfit() -> str:
     try:
-        for module in ("blocks", "eplb"):
-            importlib.import_module(f".{module}", __package__)
+        for module in (".blocks", ".eplb", _RUNNER.rpartition(".")[0]):
+            importlib.import_module(module, __package__)
         for target, first in _FIRST_PARAMETERS.items():
-            owner, _, name = target.rpartition(".")
-            if reason := signature_mismatch(pkgutil.resolve_name(owner), name, f"{first}, ..."):
+            if reason := _mismatch(target, f"{first}, ..."):
                 return reason
         rules = inspect.signature(pkgutil.resolve_name(f"{_TOPK}.TopKConfig")).parameters
     except (ImportError, AttributeError) as error:
@@ -85,23 +136,49 @@ def _start_counting() -> None:
         Load.current = Load(settings.metrics(), get_serving().served_model_name or "", LOG)
 
 
-def _load_model(
-    chosen: settings.Settings | None, targets: set[str], stock: Callable[..., Any], runner: Any
-) -> Any:
+def _require_applied(targets: Iterable[str]) -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry
 
-    from . import blocks, eplb
-
-    if missing := targets - HookRegistry._patched:
+    if missing := set(targets) - HookRegistry._patched:
         raise RuntimeError(
             f"SGLang has not applied moeroute's hooks to {', '.join(sorted(missing))}"
         )
+
+
+@functools.cache
+def wrap_experts(device: str) -> None:
+    """Only in a worker that serves layers, since these modules are slow to import."""
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    targets = _IN_A_STEP | (_ON_A_GPU if device == "cuda" else {})
+    try:
+        experts = importlib.import_module(".experts", __package__)
+        reasons = [_mismatch(target, parameters) for target, (_, parameters) in targets.items()]
+    except (ImportError, AttributeError) as error:
+        reasons = [str(error)]
+    if reason := next(filter(None, reasons), ""):
+        LOG.warning("moeroute takes only the gate and top-k in this SGLang: %s", reason)
+        return
+    for target, (name, _) in targets.items():
+        HookRegistry.register(target, running.in_a_step(getattr(experts, name)), HookType.AROUND)
+    HookRegistry.apply_hooks()
+    _require_applied(targets)
+
+
+def _load_model(
+    chosen: settings.Settings | None, targets: set[str], stock: Callable[..., Any], runner: Any
+) -> Any:
+    from . import blocks, eplb
+
+    _require_applied(targets)
     if settings.eplb() and not runner.is_draft_worker:
         eplb.check(runner.model_config)
     result = stock(runner)
     if chosen and (reason := _why_unserved(runner)):
         LOG.warning("moeroute serves no layer, as %s", reason)
     elif chosen:
+        if chosen.mode != "counting":
+            wrap_experts(runner.device)
         blocks.adopt(runner.model, chosen, "draft" if runner.is_draft_worker else "")
         if settings.metrics():
             _start_counting()

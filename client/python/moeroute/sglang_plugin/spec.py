@@ -16,8 +16,8 @@ from .._engine.spec import Engine, Gate, LayerSpec, Sizes
 from .config import LOG
 
 _ENGINE = Engine("SGLang", LOG, lambda: 0)
-# The blocks that give their gate's output to nothing but their top-k, with the gate's name and
-# class.
+# The blocks that give their logits to nothing but their top-k, and its ids unchanged to their
+# experts, with the gate's name and class.
 _GATES = {
     "DeepseekV2MoE": ("gate", "MoEGate"),
     "GptOssSparseMoeBlock": ("router", "TinyGemmLinear"),
@@ -49,18 +49,18 @@ class SglangSpec(LayerSpec):
         super().__init__(_ENGINE, name, topk.layer_id, 1, sizes, not topk.is_draft)
 
     @property
-    def may_have_gate(self) -> bool:
+    def is_known(self) -> bool:
         return bool(self._gate_class)
 
     def why_not_routed(self) -> str:
         """What can be told before a step."""
-        rules, shared = self.rules, self.rules.num_shared_topk_slots
+        rules = self.rules
         if rules.output_format == routers.TopKOutputFormat.BYPASSED:
             return "its experts route inside their own kernel"
         if rules.custom_routing_function is not None and not rules.use_grouped_topk:
             return "its model has a routing function of its own"
-        if shared and not routers.has_per_rank_fused_shared_slots(shared):
-            return "its router also writes the fused shared experts' routes"
+        if self.shared_experts() and not (rules.use_grouped_topk and rules.renormalize):
+            return "SGLang's routers differ over the weight of its fused shared experts"
         if rules.fused_gate_packed_ids or rules.sqrtsoftplus_log1p:
             return "its router is DeepSeek-V4.1's"
         if (
@@ -75,8 +75,8 @@ class SglangSpec(LayerSpec):
         return ""
 
     def read_config(self) -> RouterConfig | str:
-        """Without the scale, which SGLang applies to any routing function's weights."""
         rules, grouped = self.rules, self.rules.use_grouped_topk
+        applied = rules.apply_routed_scaling_factor_on_output
         return self.why_not_routed() or RouterConfig(
             num_experts=self.sizes.experts,
             topk=self.sizes.topk,
@@ -85,12 +85,13 @@ class SglangSpec(LayerSpec):
             # With groups and a bias, SGLang does not read this setting.
             scoring_func="sigmoid" if grouped and self.bias() is not None else rules.scoring_func,
             renormalize=rules.renormalize,
+            routed_scaling_factor=(applied and rules.routed_scaling_factor) or 1.0,
         )
 
     def gate(self) -> Gate | str:
         module: Any = getattr(self.block, self._gate_name, None)
         method = type(getattr(module, "quant_method", None)).__name__
-        if not self.may_have_gate:
+        if not self.is_known:
             return f"a {type(self.block).__name__} may have other uses for its logits"
         if self.why_unsupported:
             return "its top-k is left"
@@ -112,10 +113,26 @@ class SglangSpec(LayerSpec):
         bias = self.rules.correction_bias
         return None if bias is None else bias.detach().float()
 
-    def scale(self) -> float:
-        """What the weights that leave the top-k have been multiplied by."""
-        applied = self.rules.apply_routed_scaling_factor_on_output
-        return (self.rules.routed_scaling_factor if applied else None) or 1.0
+    def shared_experts(self) -> dict[str, Any]:
+        """The options for those whose routes the router writes. With a slot on each rank, SGLang
+        adds them later."""
+        count = self.rules.num_shared_topk_slots
+        if not count or routers.has_per_rank_fused_shared_slots(count):
+            return {}
+        weight = routers.fused_shared_expert_weight(
+            routed_scaling_factor=self.rules.routed_scaling_factor,
+            fused_in_topk=self.rules.apply_routed_scaling_factor_on_output,
+        )
+        return {"num_shared_experts": count, "shared_weight": weight}
+
+    def why_experts_unserved(self) -> str:
+        if not get_moe_a2a_backend().is_none():
+            return "its all-to-all back end lays out the rows"
+        has_core = hasattr(getattr(self.block, "experts", None), "run_moe_core")
+        return "" if has_core else "its experts are no FusedMoE"
+
+    def experts_name(self) -> str:
+        return type(self.block.experts.quant_method).__name__
 
     def placement_of(self, layers: Sequence[LayerSpec]) -> Callable[[], Tensor] | None:
         if get_exec().moe.ep_dispatch_algorithm is None:

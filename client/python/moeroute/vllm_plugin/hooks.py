@@ -28,9 +28,9 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.v1.worker.worker_base import WorkerBase
 
 from .. import __version__
+from .._engine import running
 from .._engine.layer import Layer
 from .._engine.local_mode import LocalLayer
-from .._engine.logits import count_tokens
 from .._engine.modes import layer_for
 from .._engine.signatures import signature_mismatch
 from .._engine.step import Step, Sum
@@ -68,7 +68,6 @@ _unwrapped: list[tuple[str, str]] = []  # Of _IN_A_STEP, in modules that vLLM ha
 
 
 class _Thread(threading.local):
-    running: tuple[Layer, Step] | None = None
     next_step: Step | None = None
     entered: Any = None  # The runner that vLLM's op has just looked up.
 
@@ -108,7 +107,7 @@ def _forward_impl(
     **named: Any,
 ) -> Any:
     runner = seen = spec.runner
-    outer, step = _THREAD.running, _THREAD.next_step or Step()
+    step = _THREAD.next_step or Step()
     adds_shared = _THREAD.entered is runner and _adds_shared(layer, runner)
     _THREAD.next_step = _THREAD.entered = None
     step.first_token = step.first_token or 0
@@ -123,11 +122,8 @@ def _forward_impl(
     elif "gate" in layer.stages:
         seen = _WithGate(runner, functools.partial(_gate, layer, step, runner.gate))
     step.sum_waits = adds_shared and _sums_last(spec)
-    _THREAD.running = layer, step
-    try:
+    with running.step_of(layer, step):
         output = type(runner)._forward_impl(seen, hidden_states, router_logits, *more, **named)
-    finally:
-        _THREAD.running = outer
     if adds_shared:
         shared, routed = output
         terms = step.sum or Sum(routed[:, None])
@@ -135,9 +131,8 @@ def _forward_impl(
         output = shared, terms.write(room, shared, runner.routed_scaling_factor)
     if not step.router_called:
         layer.note("topk", spec.why_no_topk() or "its runner did not call its router")
-    for stage in ("alignment", "combine"):
-        if stage in layer.stages and stage not in layer.reasons:
-            layer.note(stage, f"its experts ({spec.experts_name()}) have one of their own")
+    layer.note_unreached(spec.experts_name)
+    layer.record_load(step)
     layer.finish(step)
     return output
 
@@ -159,24 +154,24 @@ def _compute_routing(
         )
 
     # A model may call the router itself, and more than once in a step.
-    running, step = _THREAD.running or (None, Step())
-    if running is not layer or step.router_called:
+    current, step = running.now() or (None, Step())
+    if current is not layer or step.router_called:
         step = Step()
     elif layer.settings.mode == "local" and not (step.routed or spec.why_unsupported):
         step.options = spec.placement()
     if indices_type is not None:
         step.options["ids_dtype"] = str(indices_type).removeprefix("torch.")
-    inputs = spec.inputs(count_tokens(router_logits), input_ids)
+    inputs = spec.inputs(router_logits.shape[0], input_ids)
     return layer.topk(step, router_logits, inputs, stock)
 
 
 def _apply_eplb_mapping(layer: Layer, spec: VllmSpec, topk_ids: Tensor) -> Tensor:
-    running, step = _THREAD.running or (None, Step())
+    current, step = running.now() or (None, Step())
     if step.routed and step.routed.ids is topk_ids and "num_physical_experts" in step.options:
         spec.record_load(topk_ids)
     else:
         topk_ids = type(spec.router)._apply_eplb_mapping(spec.router, topk_ids)
-    if running is layer:
+    if current is layer:
         layer.note_ids(step, topk_ids)
     return topk_ids
 
@@ -292,17 +287,6 @@ def _finding_layers(stock: Callable[..., None]) -> Callable[..., None]:
     return init
 
 
-def _in_a_step(replacement: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(stock)
-    def wrapper(*arguments: Any, **named: Any) -> Any:
-        if _THREAD.running is None:
-            return stock(*arguments, **named)
-        call = functools.partial(stock, *arguments, **named)
-        return replacement(*_THREAD.running, call, *arguments, **named)
-
-    return wrapper
-
-
 def _wrap_experts() -> None:
     """vLLM imports only the back ends that it considers, and has chosen by a layer's first step."""
     for path, name in [each for each in _unwrapped if each[0] in sys.modules]:
@@ -317,7 +301,9 @@ def _wrap_experts() -> None:
         if reason := signature_mismatch(module, name, expected):
             LOG.warning("moeroute leaves a stage, as it does not fit this vLLM: %s", reason)
         else:
-            setattr(module, name, _in_a_step(replacement, getattr(module, name)))
+            stock = getattr(module, name)
+            wrapper = functools.partial(running.in_a_step(replacement), stock)
+            setattr(module, name, functools.update_wrapper(wrapper, stock))
 
 
 def why_unfit() -> str:

@@ -1,4 +1,4 @@
-"""Finds the routing stretches in a torch profiler's timeline of vLLM's steps."""
+"""Finds the routing stretches in a torch profiler's timeline of an engine's steps."""
 
 import json
 import re

@@ -130,8 +130,8 @@ def _randomize(name: str, weight: Tensor, module: Any) -> None:
     elif "weight_scale" in name and weight.dtype == torch.uint8:  # Of MXFP4, whose size is 2.9.
         weight.fill_(127 - round(math.log2(2.9 * math.sqrt(weight.shape[-1] * 32))))
     elif "weight_scale" in name:  # Of INT4, whose size is 4.3.
-        sizes = module.moe_config
-        inputs = sizes.intermediate_size_per_partition if "w2_" in name else sizes.hidden_dim
+        sizes = getattr(module, "moe_config", module)  # vLLM's, or else SGLang's.
+        inputs = sizes.intermediate_size_per_partition if "w2_" in name else module.hidden_size
         weight.fill_(1 / 4.3 / math.sqrt(inputs))
     elif "weight_packed" in name:  # Without -8, so that the mean is 0.
         low, high = (torch.randint_like(weight.view(torch.uint8), 1, 16) for _ in range(2))
