@@ -67,6 +67,11 @@ __device__ __forceinline__ void AwaitEarlierKernels(bool leaves_room = true) {
   if (leaves_room) AdmitLaterKernels();
 }
 
+// Unlike a load it may come before AwaitEarlierKernels(), since L2 is never out of date.
+__device__ __forceinline__ void PrefetchToL2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+}
+
 // After that wait: whether a kernel with this optional switch has nothing to do.
 __device__ __forceinline__ bool SwitchedOff(const int32_t* only_if) {
   return only_if != nullptr && *only_if == 0;

@@ -43,9 +43,4 @@ __device__ __forceinline__ Terms TermsOf(uint2 values) {
   return terms;
 }
 
-// Unlike a load it may come before AwaitEarlierKernels(), since L2 is never out of date.
-__device__ __forceinline__ void PrefetchToL2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
-}
-
 }  // namespace moeroute::kernels

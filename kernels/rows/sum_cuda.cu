@@ -40,6 +40,16 @@ __device__ __forceinline__ Element Narrow(float x) {
   }
 }
 
+// The experts' weights have swept these from the cache, and each is read only after another.
+__device__ __forceinline__ void PrefetchRoute(const SumArgs& args, int route) {
+  if (args.weights != nullptr) PrefetchToL2(args.weights + route);
+  for (const Integers& each : {args.row_of_route, args.ids}) {
+    if (each.data != nullptr)
+      PrefetchToL2(static_cast<const char*>(each.data) +
+                   int64_t{route} * (each.dtype == DType::kInt64 ? 8 : 4));
+  }
+}
+
 // A thread has `kWidth` columns of a token, and a token has `parts` blocks. Each lane looks up one
 // route for its warp, and then several rows load side by side.
 // `kEager` is for rows in order, which need not wait for the ids unless most may be other ranks'.
@@ -54,6 +64,7 @@ __global__ void __launch_bounds__(kThreads, 8)
     const Element* const first = static_cast<const Element*>(rows) + start + column;
     return Columns{*reinterpret_cast<const typename Columns::Bits*>(first)};
   };
+  if (!kEager && threadIdx.x == 0 && args.topk > 0) PrefetchRoute(args, token * args.topk);
   AwaitEarlierKernels();
   if (wanted - Lane() * kWidth >= args.hidden) return;
 
