@@ -11,11 +11,11 @@ COMMAND = [
 cc_library(
     name = "server",
     srcs = glob(
-        ["*.cc"],
+        ["**/*.cc"],
         exclude = COMMAND + ["main.cc"],
     ),
     hdrs = glob(
-        ["*.h"],
+        ["**/*.h"],
         exclude = COMMAND,
     ),
     visibility = ["//:programs"],

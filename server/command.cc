@@ -16,7 +16,7 @@
 #include <thread>
 
 #include "kernels/cuda/runtime.h"
-#include "server/headroom.h"
+#include "server/admission/machine.h"
 #include "server/logging.h"
 #include "server/server.h"
 #include "server/version.h"
@@ -39,6 +39,8 @@ ABSL_FLAG(std::string, metrics, "",
 ABSL_FLAG(bool, expert_metrics, false, "Add a series for each expert of each layer");
 ABSL_FLAG(std::string, health, "",
           "Serve gRPC's health service alone, without TLS, on HOST:PORT or PORT");
+ABSL_FLAG(absl::Duration, max_connection_age, absl::InfiniteDuration(),
+          "Ask clients to connect anew after so long, such as 30s, so that they find new replicas");
 ABSL_FLAG(std::string, log_format, "text", "text or json");
 ABSL_FLAG(std::string, log_level, "info", "debug, info, warning or error");
 
@@ -60,7 +62,8 @@ absl::StatusOr<ServerOptions> OptionsFromFlags(const std::vector<char*>& argumen
                            .insecure = absl::GetFlag(FLAGS_insecure),
                            .metrics = absl::GetFlag(FLAGS_metrics),
                            .expert_metrics = absl::GetFlag(FLAGS_expert_metrics),
-                           .health = absl::GetFlag(FLAGS_health)};
+                           .health = absl::GetFlag(FLAGS_health),
+                           .max_connection_age = absl::GetFlag(FLAGS_max_connection_age)};
   for (const std::string& uid : absl::GetFlag(FLAGS_allow_uids)) {
     if (!absl::SimpleAtoi(uid, &options.allow_uids.emplace_back()))
       return Invalid("allow_uids must each be a number, got \"%s\"", absl::CHexEscape(uid));

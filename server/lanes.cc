@@ -70,7 +70,7 @@ absl::Status Lanes::AddSources(Session& session, const v1::OpenLaneRequest& requ
     ASSIGN_OR_RETURN(offered.ring, session.descriptors.Remove(source.descriptor_id()));
     ASSIGN_OR_RETURN(offered.gpu_ring, TakeIfGiven(session, source.gpu_descriptor_id()));
     ASSIGN_OR_RETURN(details.rings.emplace_back(), memory::ImportHost(*offered.ring, bytes));
-    RETURN_IF_ERROR(sessions_.totals().memory.Populate(offered.ring->get(), bytes));
+    RETURN_IF_ERROR(sessions_.admission().TakePages(offered.ring->get(), bytes));
     ASSIGN_OR_RETURN(details.held.emplace_back(),
                      sessions_.tickets().Offer(source.ticket(), offered));
     if (request.gpu_ring_bytes() == 0) continue;
@@ -117,7 +117,6 @@ absl::Status Lanes::Open(Session& session, const v1::OpenLaneRequest& request) {
                    lane::Layout::Create(plans, request.max_tokens(), request.sources_size()));
   const int64_t ring_bytes = RingBytes(details.layout) * request.sources_size();
   const auto open = [&]() -> absl::StatusOr<std::shared_ptr<lane::ServedLane>> {
-    ASSIGN_OR_RETURN(const auto room, sessions_.totals().memory.SetAsideAddresses(ring_bytes));
     RETURN_IF_ERROR(AddSources(session, request, details));
     lane::Poller& poller = PollerFor(details.gpu);
     // Making a table of counters on a GPU must not wait for a resident kernel.

@@ -35,21 +35,22 @@ double Imbalance(const google::protobuf::RepeatedField<uint64_t>& load) {
 // What is read when it is asked for.
 class Readings : public prometheus::Collectable {
  public:
-  Readings(bool by_expert, Load& load, const Totals& totals)
-      : by_expert_(by_expert), load_(load), totals_(totals) {}
+  Readings(bool by_expert, Load& load, const Admission& admission)
+      : by_expert_(by_expert), load_(load), admission_(admission) {}
 
   std::vector<prometheus::MetricFamily> Collect() const override {
     Registry now;
     const auto gauge = [&](std::string_view name, const std::string& help, uint64_t value) {
       Family(BuildGauge(), now, name, help).Add({}).Set(static_cast<double>(value));
     };
-    gauge("sessions", "Open sessions.", totals_.sessions.used().count);
-    gauge("buffers", "Clients' buffers.", totals_.buffers.used().count);
-    gauge("plans", "Clients' plans.", totals_.plans.used().count);
-    gauge("lanes", "Open lanes.", totals_.lanes.used().count);
-    gauge("calls_in_flight", "RPCs that are being handled.", totals_.calls.used().count);
+    gauge("sessions", "Open sessions.", admission_.Used(Resource::kSessions).count);
+    gauge("buffers", "Clients' buffers.", admission_.Used(Resource::kBuffers).count);
+    gauge("plans", "Clients' plans.", admission_.Used(Resource::kPlans).count);
+    gauge("lanes", "Open lanes.", admission_.Used(Resource::kLanes).count);
+    gauge("calls_in_flight", "RPCs that are being handled.",
+          admission_.Used(Resource::kCalls).count);
     gauge("mapped_bytes", "Clients' host and GPU memory that is mapped.",
-          totals_.buffers.used().bytes + totals_.lanes.used().bytes);
+          admission_.Used(Resource::kBuffers).bytes + admission_.Used(Resource::kLanes).bytes);
     AddLoad(now);
     return now.Collect();
   }
@@ -100,7 +101,7 @@ class Readings : public prometheus::Collectable {
 
   bool by_expert_;
   Load& load_;
-  const Totals& totals_;
+  const Admission& admission_;
 };
 
 }  // namespace
@@ -140,13 +141,13 @@ void Metrics::CountCall(std::string_view method, absl::StatusCode code) const {
 }
 
 absl::StatusOr<std::shared_ptr<void>> ServeMetrics(transport::Address& address, bool by_expert,
-                                                   Metrics& metrics, Totals& totals) {
+                                                   Metrics& metrics, const Admission& admission) {
   struct Served {
     std::shared_ptr<Readings> readings;
     std::optional<prometheus::Exposer> exposer;
   };
   auto served =
-      std::make_shared<Served>(std::make_shared<Readings>(by_expert, metrics.load, totals));
+      std::make_shared<Served>(std::make_shared<Readings>(by_expert, metrics.load, admission));
   prometheus::Exposer* exposer = nullptr;
   try {
     // A connection holds a thread until its request has come, or has timed out.

@@ -7,8 +7,8 @@
 #include <prometheus/histogram.h>
 #include <prometheus/registry.h>
 
+#include "server/admission/admission.h"
 #include "server/load.h"
-#include "server/session.h"
 #include "transport/address.h"
 
 namespace moeroute::server {
@@ -36,6 +36,6 @@ class Metrics {
 
 // Serves /metrics for as long as the result is held. Fills in a port of 0.
 absl::StatusOr<std::shared_ptr<void>> ServeMetrics(transport::Address& address, bool by_expert,
-                                                   Metrics& metrics, Totals& totals);
+                                                   Metrics& metrics, const Admission& admission);
 
 }  // namespace moeroute::server

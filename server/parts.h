@@ -6,6 +6,7 @@
 #include "server/service.h"
 #include "server/unix_listener.h"
 #include "server/wire.h"
+#include "server/workers.h"
 
 namespace moeroute::server {
 
@@ -27,7 +28,8 @@ struct Parts {
 
   Executors executors;
   Metrics metrics;
-  Sessions sessions;
+  Admission admission;
+  Sessions sessions{admission};
   Lanes lanes{executors, sessions, metrics};
   std::mutex health_mutex;
   absl::Status of_devices;
@@ -37,9 +39,10 @@ struct Parts {
   Watchdog watchdog{executors,
                     [this](const absl::Status& status) { SetHealth(&Parts::of_devices, status); }};
   Service service{executors, sessions, lanes, metrics};
-  Intake intake{RequestRoom::Under(sessions.totals().memory.Limit())};
-  Wire wire{service, intake, sessions.totals().memory, metrics, watchdog};
+  StandardServices standard{admission};
+  Wire wire{service, standard, admission, metrics, watchdog};
   std::unique_ptr<grpc::Server> grpc;
+  Workers workers{admission, [this](Call& call) { wire.Handle(call); }};
   std::unique_ptr<grpc::Server> health;
   std::vector<std::unique_ptr<UnixListener>> listeners;
   std::shared_ptr<void> exposer;

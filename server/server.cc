@@ -3,7 +3,7 @@
 #include <absl/strings/escaping.h>
 #include <absl/strings/match.h>
 #include <absl/strings/str_join.h>
-#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/ext/health_check_service_server_builder_option.h>
 #include <grpcpp/grpcpp.h>
 #include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/resource_quota.h>
@@ -24,6 +24,14 @@ using transport::Address;
 constexpr std::chrono::seconds kDrainTime(10);
 constexpr int kMostProbes = 32;
 constexpr int kProbeIdleMs = 1000;
+
+// Reflection's, which the process has registered for every server.
+struct WithoutPlugins : grpc::ServerBuilderOption {
+  void UpdateArguments(grpc::ChannelArguments* /*arguments*/) override {}
+  void UpdatePlugins(std::vector<std::unique_ptr<grpc::ServerBuilderPlugin>>* plugins) override {
+    plugins->clear();
+  }
+};
 
 // "HOST:PORT", or "PORT" on loopback.
 absl::StatusOr<Address> ParseEndpoint(std::string_view field, const std::string& text) {
@@ -53,21 +61,32 @@ absl::Status Parts::Listen(const ServerOptions& options) {
       return Invalid("listen must be on loopback unless TLS or insecure is given, got %s",
                      absl::CHexEscape(text));
     }
+    if (address.is_unix() && options.max_connection_age != absl::InfiniteDuration())
+      return Invalid("listen must be TCP with max_connection_age, got %s", address.ToString());
     parsed.push_back(address);
   }
+  if (options.max_connection_age < absl::Seconds(1)) {
+    return Invalid("max_connection_age must be at least 1s, got %s",
+                   absl::FormatDuration(options.max_connection_age));
+  }
   ASSIGN_OR_RETURN(const auto credentials, CredentialsFor(options.tls));
-  grpc::EnableDefaultHealthCheckService(true);
-  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  const RequestRoom& room = admission.turns().room();
   grpc::ServerBuilder builder;
-  builder.RegisterService(&wire);
-  builder.SetMaxReceiveMessageSize(static_cast<int>(intake.room().longest));
+  builder.SetOption(std::make_unique<WithoutPlugins>());
+  builder.SetOption(std::make_unique<grpc::HealthCheckServiceServerBuilderOption>(nullptr));
+  workers.RegisterWith(builder);
+  builder.SetMaxReceiveMessageSize(static_cast<int>(room.longest));
   // gRPC would widen the window by megabytes, which a call that waits for its turn could fill.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, transport::kShortRequestBytes);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, transport::kShortRequestBytes);
-  // The quota of memory is a last resort, against clients that avoid the turns. It is not strict.
-  builder.SetResourceQuota(
-      grpc::ResourceQuota().Resize(intake.room().bytes() * 3 / 2).SetMaxThreads(MostThreads()));
+  // For what gRPC holds of the calls that have no thread yet.
+  builder.SetResourceQuota(grpc::ResourceQuota().Resize(room.bytes() * 3 / 2));
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
+                             transport::kBetweenPingsMs / 2);
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_AGE_MS,
+                             static_cast<int>(std::min<int64_t>(
+                                 absl::ToInt64Milliseconds(options.max_connection_age), INT_MAX)));
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder.AddChannelArgument(GRPC_ARG_MAX_ALLOWED_INCOMING_CONNECTIONS, MostConnections());
   // gRPC would hold back its refusal of a long message for 100 ms or more.
@@ -82,6 +101,7 @@ absl::Status Parts::Listen(const ServerOptions& options) {
         absl::StrCat("cannot listen on ", absl::StrJoin(options.listen, ", "),
                      options.tls.given() ? ", or tls_key is not that of tls_certificate" : ""));
   }
+  RETURN_IF_ERROR(workers.Start());
   for (size_t i = 0; i < parsed.size(); ++i) {
     parsed[i].port = absl::StrCat(bound[i]);
     addresses.push_back(parsed[i].ToString());
@@ -96,7 +116,7 @@ absl::Status Parts::Listen(const ServerOptions& options) {
     listeners.push_back(std::move(listener));
   }
   const std::lock_guard lock(health_mutex);
-  health_services.push_back(grpc->GetHealthCheckService());
+  health_services.push_back(standard.health());
   return absl::OkStatus();
 }
 
@@ -105,6 +125,8 @@ absl::Status Parts::ServeHealth(const std::string& text) {
   int port = 0;
   health = grpc::ServerBuilder()
                .AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0)
+               .SetMaxReceiveMessageSize(StandardServices::kLongestRequest)
+               .AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kMostProbes)
                // A probe's connection is brief, and idle ones must not take every descriptor.
                .AddChannelArgument(GRPC_ARG_MAX_ALLOWED_INCOMING_CONNECTIONS, kMostProbes)
                .AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, kProbeIdleMs)
@@ -127,8 +149,7 @@ absl::Status Parts::Start(const ServerOptions& options) {
   if (!options.health.empty()) RETURN_IF_ERROR(ServeHealth(options.health));
   if (!options.metrics.empty()) {
     ASSIGN_OR_RETURN(Address address, ParseEndpoint("metrics", options.metrics));
-    ASSIGN_OR_RETURN(exposer,
-                     ServeMetrics(address, options.expert_metrics, metrics, sessions.totals()));
+    ASSIGN_OR_RETURN(exposer, ServeMetrics(address, options.expert_metrics, metrics, admission));
     metrics_address = address.ToString();
     ports.splice(ports.end(), transport::ListenersClosedInChildren(metrics_address));
   }

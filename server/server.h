@@ -1,6 +1,7 @@
 #pragma once
 
 #include <absl/status/statusor.h>
+#include <absl/time/time.h>
 
 #include <functional>
 #include <memory>
@@ -42,6 +43,10 @@ struct ServerOptions {
   // Called once, on a thread of the server, if a device fails for good. It must not stop the
   // server.
   std::function<void(const absl::Status&)> on_failure;
+
+  // After so long a client is asked to connect anew, and so looks for new replicas. Only for a
+  // server whose addresses are all TCP.
+  absl::Duration max_connection_age = absl::InfiniteDuration();
 };
 
 // The routing service, on threads of its own. In a process that uses CUDA it shares the primary

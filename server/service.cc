@@ -9,14 +9,11 @@
 #include "memory/cuda_ipc.h"
 #include "memory/cuda_vmm.h"
 #include "memory/host.h"
-#include "server/wanted.h"
 
 namespace moeroute::server {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-
-bool OverTcp(const grpc::ServerContext& context) { return context.peer().starts_with("ipv"); }
 
 double Seconds(Clock::duration time) { return std::chrono::duration<double>(time).count(); }
 
@@ -43,14 +40,15 @@ absl::Status ResolveBuffer(Session* session, const kernels::Field& field,
 absl::StatusOr<std::shared_ptr<Session>> Service::SessionOf(Context context,
                                                             const std::string& token,
                                                             std::string_view field) {
-  if (OverTcp(context)) {
+  if (context.over_tcp()) {
     return absl::PermissionDeniedError(absl::StrCat(
         field, " must come over a Unix socket, got one over TCP, where tensors are inline"));
   }
   ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, sessions_.Find(field, token));
-  ASSIGN_OR_RETURN(const Quota::Lease lease, session->calls.Take());
+  ASSIGN_OR_RETURN(const Admission::Lease lease,
+                   admission_.Take(Resource::kCalls, 0, &session->account));
   const auto both =
-      std::make_shared<std::pair<std::shared_ptr<Session>, Quota::Lease>>(session, lease);
+      std::make_shared<std::pair<std::shared_ptr<Session>, Admission::Lease>>(session, lease);
   return std::shared_ptr<Session>(both, session.get());
 }
 
@@ -60,9 +58,9 @@ absl::Status Service::Run(Context context, kernels::Operator op, const v1::Call&
   const Clock::time_point arrived = Clock::now();
   RETURN_IF_ERROR(Load::CheckModel("call.model", call.model()));
   std::shared_ptr<Session> session;
-  std::vector<Quota::Lease> leases;
+  std::vector<Admission::Lease> leases;
   if (call.session_token().empty()) {
-    ASSIGN_OR_RETURN(leases.emplace_back(), sessions_.totals().calls.Take());
+    ASSIGN_OR_RETURN(leases.emplace_back(), admission_.Take(Resource::kCalls));
   } else {
     ASSIGN_OR_RETURN(session, SessionOf(context, call.session_token(), "call.session_token"));
   }
@@ -78,13 +76,17 @@ absl::Status Service::Run(Context context, kernels::Operator op, const v1::Call&
   const auto in_response = [&](std::string_view name,
                                const Tensor& shape) -> absl::StatusOr<Tensor> {
     RETURN_IF_ERROR(transport::CountInline(name, shape, inline_bytes));
-    ASSIGN_OR_RETURN(leases.emplace_back(),
-                     sessions_.totals().inline_outputs.Take(kernels::DenseBytes(shape)));
-    ASSIGN_OR_RETURN(const auto room,
-                     sessions_.totals().memory.SetAside(kernels::DenseBytes(shape)));
-    v1::Tensor& message = transport::OutputIn(response, name);
-    transport::Describe(shape, message);
-    return transport::InlineData(shape, message);
+    Tensor made;
+    const auto allocate = [&] {
+      v1::Tensor& message = transport::OutputIn(response, name);
+      transport::Describe(shape, message);
+      made = transport::InlineData(shape, message);
+      return absl::OkStatus();
+    };
+    ASSIGN_OR_RETURN(
+        leases.emplace_back(),
+        admission_.Take(Resource::kInlineOutputs, kernels::DenseBytes(shape), nullptr, allocate));
+    return made;
   };
   for (const kernels::Field& field : kernels::FieldsOf(op).GivenTensors()) {
     if (field.role != kernels::Role::kOutput || field.tensor().owner != nullptr) continue;
@@ -92,12 +94,12 @@ absl::Status Service::Run(Context context, kernels::Operator op, const v1::Call&
   }
 
   std::unique_lock turn(*executor->turn, std::defer_lock);
-  RETURN_IF_ERROR(WhileWanted(
-      context, [&] { return !executor->device.is_cuda() || turn.try_lock_for(kBetweenLooks); }));
+  RETURN_IF_ERROR(context.WhileWanted(
+      [&] { return !executor->device.is_cuda() || turn.try_lock_for(kBetweenLooks); }));
   const Clock::time_point started = Clock::now();
-  const auto unwanted = [&] { return !WhileWanted(context, [] { return true; }).ok(); };
+  const auto unwanted = [&] { return !context.WhileWanted([] { return true; }).ok(); };
   const kernels::Interruption on_cancel(unwanted);
-  const auto set_aside = [&](size_t bytes) { return sessions_.totals().memory.SetAside(bytes); };
+  const auto set_aside = [&](size_t bytes) { return admission_.Take(Resource::kMemory, bytes); };
   const kernels::Admission of_scratch(set_aside);
   RETURN_IF_ERROR(executor->Run(op, plan.get(), {.allocate = in_response}));
   const Clock::time_point finished = Clock::now();
@@ -111,7 +113,7 @@ absl::Status Service::Run(Context context, kernels::Operator op, const v1::Call&
 absl::Status Service::Handle(Context context, const v1::ListDevicesRequest& /*request*/,
                              v1::ListDevicesResponse& response) const {
   // gRPC accepts every TCP connection, so a router can first be turned away at this, its greeting.
-  if (OverTcp(context)) RETURN_IF_ERROR(sessions_.CheckRoomForClient());
+  if (context.over_tcp()) RETURN_IF_ERROR(admission_.CheckRoomForClient());
   for (const Executor& executor : executors_.all()) {
     v1::Device& device = *response.add_devices();
     device.set_name(executor.name);
@@ -150,12 +152,10 @@ absl::Status Service::Handle(Context context, const v1::RegisterBufferRequest& r
     ASSIGN_OR_RETURN(descriptor, session->descriptors.Remove(request.descriptor_id()));
   }
   const auto map = [&]() -> absl::StatusOr<std::shared_ptr<Buffer>> {
-    ASSIGN_OR_RETURN(const auto room,
-                     sessions_.totals().memory.SetAsideAddresses(request.size_bytes()));
     auto buffer = std::make_shared<Buffer>(session->socket);
     ASSIGN_OR_RETURN(buffer->region, Import(request, descriptor.get()));
     if (!buffer->region.device.is_cuda())
-      RETURN_IF_ERROR(sessions_.totals().memory.Populate(descriptor->get(), request.size_bytes()));
+      RETURN_IF_ERROR(admission_.TakePages(descriptor->get(), request.size_bytes()));
     buffer->on_peer = request.on_peer();
     return sessions_.reaper().Adopt(std::move(buffer));
   };
@@ -170,8 +170,8 @@ absl::Status Service::Handle(Context context, const v1::ReleaseBufferRequest& re
   ASSIGN_OR_RETURN(std::shared_ptr<Buffer> buffer, session->buffers.Remove(request.buffer_id()));
   const std::future<void> unmapped = buffer->unmapped.get_future();
   buffer.reset();
-  return WhileWanted(context,
-                     [&] { return unmapped.wait_for(kBetweenLooks) == std::future_status::ready; });
+  return context.WhileWanted(
+      [&] { return unmapped.wait_for(kBetweenLooks) == std::future_status::ready; });
 }
 
 absl::Status Service::Handle(Context context, const v1::CreatePlanRequest& request,
@@ -182,8 +182,6 @@ absl::Status Service::Handle(Context context, const v1::CreatePlanRequest& reque
       transport::Decode(request.operation(), absl::bind_front(ResolveBuffer, session.get())));
   ASSIGN_OR_RETURN(const Executor* const executor, executors_.For(op, ""));
   const auto create = [&]() -> absl::StatusOr<std::shared_ptr<kernels::Plan>> {
-    ASSIGN_OR_RETURN(const auto room,
-                     sessions_.totals().memory.SetAside(kernels::Plan::ConstantBytes(op)));
     ASSIGN_OR_RETURN(auto plan, kernels::Plan::Create(op, executor->Borrow().get()));
     return sessions_.reaper().Adopt(std::move(plan));
   };
@@ -223,13 +221,13 @@ absl::Status Service::Handle(Context context, const v1::OpenLaneRequest& request
 
 absl::Status Service::Handle(Context /*context*/, const v1::ReportLoadRequest& request,
                              v1::ReportLoadResponse& /*response*/) {
-  ASSIGN_OR_RETURN(const Quota::Lease lease, sessions_.totals().calls.Take());
+  ASSIGN_OR_RETURN(const Admission::Lease lease, admission_.Take(Resource::kCalls));
   return metrics_.load.Add(request);
 }
 
 absl::Status Service::Handle(Context /*context*/, const v1::GetActivityRequest& /*request*/,
                              v1::GetActivityResponse& response) {
-  ASSIGN_OR_RETURN(const Quota::Lease lease, sessions_.totals().readings.Take());
+  ASSIGN_OR_RETURN(const Admission::Lease lease, admission_.Take(Resource::kReadings));
   metrics_.load.Read(response);
   for (const Sessions::Record& record : sessions_.Records()) {
     auto& entry = *(record.open ? response.add_sessions() : response.add_ended_sessions());

@@ -18,7 +18,7 @@ namespace moeroute::server {
 // moeroute.v1.Routing. A request is decoded, given its memory, checked, run and answered.
 class Service {
  public:
-  using Context = const grpc::ServerContext&;
+  using Context = Call&;
 
   Service(const Executors& executors, Sessions& sessions, Lanes& lanes, Metrics& metrics)
       : executors_(executors), sessions_(sessions), lanes_(lanes), metrics_(metrics) {}
@@ -58,6 +58,7 @@ class Service {
 
   const Executors& executors_;
   Sessions& sessions_;
+  Admission& admission_ = sessions_.admission();
   Lanes& lanes_;
   Metrics& metrics_;
 };

@@ -2,7 +2,6 @@
 
 #include "kernels/status.h"
 #include "transport/secret.h"
-#include "transport/wire_limits.h"
 
 namespace moeroute::server {
 namespace {
@@ -17,8 +16,12 @@ uint64_t NextId() {
 template <class T>
 absl::StatusOr<uint64_t> Table<T>::Add(
     uint64_t bytes, absl::FunctionRef<absl::StatusOr<std::shared_ptr<T>>()> make) {
-  ASSIGN_OR_RETURN(Quota::Lease lease, quota_.Take(bytes));
-  ASSIGN_OR_RETURN(std::shared_ptr<T> object, make());
+  std::shared_ptr<T> object;
+  const auto allocate = [&]() -> absl::Status {
+    ASSIGN_OR_RETURN(object, make());
+    return absl::OkStatus();
+  };
+  ASSIGN_OR_RETURN(Admission::Lease lease, admission_.Take(resource_, bytes, &account_, allocate));
   const uint64_t id = NextId();
   const std::lock_guard lock(mutex_);
   entries_[id] = {std::move(object), std::move(lease)};
@@ -32,7 +35,7 @@ absl::StatusOr<std::shared_ptr<T>> Table<T>::Find(uint64_t id, std::string_view 
   if (entry != entries_.end()) return entry->second.object;
   return absl::NotFoundError(absl::StrFormat("%s%s%s must name one of this session's %s, got %d",
                                              owner, owner.empty() ? "" : ".", field_,
-                                             quota_.plural(), id));
+                                             PluralOf(resource_), id));
 }
 
 template <class T>
@@ -52,28 +55,24 @@ template class Table<Buffer>;
 template class Table<kernels::Plan>;
 template class Table<lane::ServedLane>;
 
-Session::Session(memory::Descriptor connection, pid_t client, Quota::Lease place, Totals& totals)
+Session::Session(memory::Descriptor connection, pid_t client, Admission::Lease place,
+                 Admission& admission)
     : lease(std::move(place)),
       id(NextId()),
       pid(client),
       token(transport::NewSecret()),
       socket(std::make_shared<memory::Descriptor>(std::move(connection))),
-      calls(totals.calls.plural(), transport::kSessionLimits.calls, &totals.calls),
-      descriptors("descriptor_id", transport::kSessionLimits.descriptors, totals.descriptors),
-      buffers("buffer_id", transport::kSessionLimits.buffers, totals.buffers),
-      plans("plan_id", transport::kSessionLimits.plans, totals.plans),
-      lanes("", transport::kSessionLimits.lanes, totals.lanes) {}
-
-absl::Status Sessions::CheckRoomForClient() const {
-  return CheckDescriptorRoom(totals_.sessions.used().count);
-}
+      descriptors("descriptor_id", Resource::kDescriptors, admission, account),
+      buffers("buffer_id", Resource::kBuffers, admission, account),
+      plans("plan_id", Resource::kPlans, admission, account),
+      lanes("", Resource::kLanes, admission, account) {}
 
 absl::StatusOr<std::shared_ptr<Session>> Sessions::Open(memory::Descriptor& connection,
                                                         pid_t client) {
-  RETURN_IF_ERROR(CheckRoomForClient());
-  ASSIGN_OR_RETURN(Quota::Lease place, totals_.sessions.Take());
+  RETURN_IF_ERROR(admission_.CheckRoomForClient());
+  ASSIGN_OR_RETURN(Admission::Lease place, admission_.Take(Resource::kSessions));
   auto session =
-      std::make_shared<Session>(std::move(connection), client, std::move(place), totals_);
+      std::make_shared<Session>(std::move(connection), client, std::move(place), admission_);
   const std::lock_guard lock(mutex_);
   return by_token_[session->token] = session;
 }

@@ -14,8 +14,7 @@
 #include "kernels/engine/plan.h"
 #include "memory/reaper.h"
 #include "memory/region.h"
-#include "server/headroom.h"
-#include "server/quota.h"
+#include "server/admission/admission.h"
 #include "server/tickets.h"
 #include "transport/fork_guard.h"
 
@@ -25,14 +24,15 @@ class ServedLane;
 
 namespace moeroute::server {
 
-// A session's objects of one kind, within a quota. Thread-safe.
+// A session's objects of one kind, within its limits. Thread-safe.
 // Ids are unique in the process, so another session's is simply not found.
 template <class T>
 class Table {
  public:
   // `field` is what requests call an id.
-  Table(std::string_view field, transport::Limit limit, Quota& total)
-      : field_(field), quota_(total.plural(), limit, &total) {}
+  Table(std::string_view field, Resource resource, Admission& admission,
+        Admission::Account& account)
+      : field_(field), resource_(resource), admission_(admission), account_(account) {}
 
   // Calls `make` only if there is room.
   absl::StatusOr<uint64_t> Add(uint64_t bytes,
@@ -44,11 +44,13 @@ class Table {
  private:
   struct Entry {
     std::shared_ptr<T> object;
-    Quota::Lease lease;
+    Admission::Lease lease;
   };
 
   std::string_view field_;
-  Quota quota_;
+  Resource resource_;
+  Admission& admission_;
+  Admission::Account& account_;
   std::mutex mutex_;
   absl::flat_hash_map<uint64_t, Entry> entries_;
 };
@@ -59,19 +61,6 @@ struct Buffer {
   std::promise<void> unmapped;                         // Never set: it is ready once it is broken.
   memory::Region region;
   bool on_peer = false;  // region.device only reaches it.
-};
-
-// What all sessions use together.
-struct Totals {
-  Quota sessions{"sessions", transport::kSessions};
-  Quota descriptors{"unused descriptors", transport::kServerLimits.descriptors};
-  Quota buffers{"buffers", transport::kServerLimits.buffers};
-  Quota plans{"plans", transport::kServerLimits.plans};
-  Quota lanes{"lanes", transport::kServerLimits.lanes};
-  Quota calls{"calls in flight", transport::kServerLimits.calls};
-  Quota readings{"readings of its activity in flight", transport::kReadings};
-  Quota inline_outputs{"inline outputs", transport::kInlineOutputs};
-  MemoryRoom memory;
 };
 
 // A session's, as in GetActivityResponse.
@@ -90,16 +79,17 @@ struct Traffic {
 
 // What one connection to the session socket owns. Calls in flight keep what they use alive.
 struct Session {
-  Session(memory::Descriptor connection, pid_t client, Quota::Lease place, Totals& totals);
+  Session(memory::Descriptor connection, pid_t client, Admission::Lease place,
+          Admission& admission);
 
-  const Quota::Lease lease;
+  const Admission::Lease lease;
   const uint64_t id;
   const pid_t pid;
   const std::string token;
   const std::shared_ptr<memory::Descriptor> socket;
   const transport::ClosedInChildren not_inherited{socket->get()};
   const std::shared_ptr<Traffic> traffic = std::make_shared<Traffic>();
-  Quota calls;
+  Admission::Account account = {};
   Table<memory::Descriptor> descriptors;
   Table<Buffer> buffers;
   Table<kernels::Plan> plans;
@@ -109,7 +99,8 @@ struct Session {
 // The live sessions. Thread-safe.
 class Sessions {
  public:
-  absl::Status CheckRoomForClient() const;
+  explicit Sessions(Admission& admission) : admission_(admission) {}
+
   // Takes the connection, unless there is no room.
   absl::StatusOr<std::shared_ptr<Session>> Open(memory::Descriptor& connection, pid_t client);
   void Close(const Session& session);
@@ -124,12 +115,12 @@ class Sessions {
   // Of the open sessions, and the last few that have ended. One of id 0 adds up the earlier ones.
   std::vector<Record> Records();
 
-  Totals& totals() { return totals_; }
+  Admission& admission() { return admission_; }
   memory::Reaper& reaper() { return reaper_; }
   Tickets& tickets() { return tickets_; }
 
  private:
-  Totals totals_;
+  Admission& admission_;
   Tickets tickets_;
   memory::Reaper reaper_;
   std::mutex mutex_;

@@ -1,42 +1,43 @@
 #pragma once
 
-#include <grpcpp/impl/service_type.h>
-#include <grpcpp/support/sync_stream.h>
+#include <absl/container/flat_hash_map.h>
 
-#include <list>
+#include <functional>
 #include <string>
 
-#include "server/intake.h"
 #include "server/service.h"
+#include "server/standard_services.h"
 #include "server/watchdog.h"
 
 namespace moeroute::server {
 
-// Offers a Service to gRPC, and counts its answers. It parses and serialises the messages itself,
-// since gRPC's own handlers abort the process if there is no memory for that. To gRPC each method
-// is a stream, since it would read a unary one's request before the intake could hold it back.
-class Wire final : public grpc::Service {
+// Takes a call from its bytes to the method of its name, and counts the answers. It parses and
+// serialises the messages itself, since gRPC's handlers abort if there is no memory for that.
+class Wire {
  public:
-  Wire(server::Service& service, Intake& intake, MemoryRoom& memory, Metrics& metrics,
+  Wire(Service& service, StandardServices& standard, Admission& admission, Metrics& metrics,
        Watchdog& watchdog);
 
+  void Handle(Call& call);
+
  private:
-  using Handling = absl::FunctionRef<absl::Status()>;
-  using Messages = grpc::ServerReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer>;
+  struct Method {
+    std::string_view name;
+    std::function<absl::Status(Call&, grpc::ByteBuffer& response)> run;
+  };
 
   template <class Request, class Response>
-  void Offer(std::string_view name, server::Service& service,
-             absl::Status (server::Service::*method)(server::Service::Context, const Request&,
-                                                     Response&));
-  absl::Status Read(Messages& messages, transport::Message& request);
-  absl::Status Write(const transport::Message& response, Messages& messages);
-  grpc::Status Answer(std::string_view name, Handling handle);
+  void Offer(std::string_view name, Service& service,
+             absl::Status (Service::*method)(Call&, const Request&, Response&));
+  absl::Status Read(Call& call, transport::Message& request);
+  absl::Status Serialize(const transport::Message& response, grpc::ByteBuffer& bytes);
+  absl::Status Answer(const Method& method, Call& call, grpc::ByteBuffer& response);
 
-  Intake& intake_;
-  MemoryRoom& memory_;
+  StandardServices& standard_;
+  Admission& admission_;
   Metrics& metrics_;
   Watchdog& watchdog_;
-  std::list<std::string> paths_;
+  absl::flat_hash_map<std::string, Method> methods_;  // By path.
 };
 
 }  // namespace moeroute::server

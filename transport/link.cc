@@ -18,6 +18,11 @@ namespace moeroute::transport {
 
 namespace {
 
+// Over TCP a call changes nothing, so one that a replica drops as it stops can go to another.
+constexpr const char* kRetries = R"({"methodConfig": [{"name": [{}], "retryPolicy": {
+    "maxAttempts": 5, "initialBackoff": "0.02s", "maxBackoff": "0.2s", "backoffMultiplier": 2,
+    "retryableStatusCodes": ["UNAVAILABLE", "CANCELLED"]}}]})";
+
 absl::Status EncodeInline(kernels::Operator& op, v1::Operation& operation) {
   int64_t bytes = 0;
   return Encode(op, operation, [&](const kernels::Field& field, v1::Tensor& message) {
@@ -40,10 +45,18 @@ Link::Link(Address address, absl::Duration timeout, const Tls& pem)
   // A shared subchannel would pass on its back-off from the server's last run.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, address_.is_unix() ? 0 : 1);
+  arguments.SetInt(GRPC_ARG_PER_RPC_RETRY_BUFFER_SIZE, 2 * kMaxMessageBytes);
+  arguments.SetServiceConfigJSON(kRetries);
   const auto credentials = pem.given() ? grpc::SslCredentials({pem.ca, pem.key, pem.certificate})
                                        : grpc::InsecureChannelCredentials();
-  if (address_.host.starts_with("dns:")) arguments.SetLoadBalancingPolicyName("round_robin");
+  if (address_.host.starts_with("dns:")) {
+    arguments.SetLoadBalancingPolicyName("round_robin");
+    arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
+    arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kBetweenPingsMs);
+    arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kBetweenPingsMs);
+    arguments.SetInt("grpc.http2.ping_timeout_ms", kBetweenPingsMs);
+  }
   channel_ = grpc::CreateCustomChannel(address_.Target(), credentials, arguments);
 }
 

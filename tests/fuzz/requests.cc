@@ -43,7 +43,7 @@ bool Send(std::string_view bytes, const Holdings& holdings) {
   Request request;
   if (!request.ParseFromString(bytes)) return false;
   NameHoldings(request, holdings);
-  grpc::ServerContext context;
+  server::Call context;
   Response response;
   const absl::Status status = (FuzzedServer().service.*kMethod)(context, request, response);
   CHECK(!absl::IsInternal(status)) << status;

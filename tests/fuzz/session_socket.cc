@@ -68,7 +68,7 @@ bool Run(std::string_view input) {
     if (header.size == 0) continue;
     request.set_descriptor_id(id);
     request.set_size_bytes(header.size);
-    grpc::ServerContext context;
+    server::Call context;
     v1::RegisterBufferResponse response;
     if (!server.service.RegisterBuffer(context, request, response).ok()) continue;
     const auto session = OrDie(server.sessions.Find("", request.session_token()));

@@ -217,7 +217,9 @@ def test_calls_for_which_there_is_no_thread_are_refused(serve):
 
     with ThreadPoolExecutor(len(routers)) as pool:
         list(pool.map(call_until_one_is_refused, routers))
-    assert set(refusals) == {"Server Threadpool Exhausted"}
+    assert set(refusals) == {
+        "the server must have at most 32 threads for calls, and this one has that many"
+    }
     assert {eventually(partial(best, router)) for router in routers} == {1}
 
 

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import grpc
@@ -70,3 +71,27 @@ def test_grpcurl_by_reflection(server):
         ]["data"]
         == "AwAAAA=="
     )
+
+
+def test_watchers_of_its_health_are_limited_and_hear_of_its_stop(start_server):
+    serving, not_serving = b"\x08\x01", b"\x08\x02"
+    running = start_server("--listen=127.0.0.1:0", "--devices=cpu")
+    address = running.after("listening on ")
+    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        watch = channel.unary_stream("/grpc.health.v1.Health/Watch")
+        watchers = [watch(b"", timeout=30) for _ in range(32)]
+        assert {next(each) for each in watchers} == {serving}
+        with pytest.raises(grpc.RpcError, match="at most 32 calls of health and reflection"):
+            next(watch(b"", timeout=30))
+        with pytest.raises(grpc.RpcError, match=r"UNIMPLEMENTED(?s:.*)/no.Such/Method"):
+            channel.unary_unary("/no.Such/Method")(b"", timeout=30)
+
+        for each in watchers:
+            each.cancel()
+        time.sleep(1)  # They give their places back.
+        last = watch(b"", timeout=30)
+        assert next(last) == serving
+        running.process.terminate()
+        assert next(last) == not_serving
+        last.cancel()
+    assert running.process.wait(5) == 0

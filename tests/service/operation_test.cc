@@ -190,14 +190,14 @@ INSTANTIATE_TEST_SUITE_P(, InAContainer,
 TEST_P(InAContainer, MemoryIsSetAsideWithinItsLimit) {
   EXPECT_EQ(room_.Limit(), 800 * kMiB);
   std::shared_ptr<void> first = OrDie(room_.SetAside(150 * kMiB));
-  EXPECT_THAT(room_.SetAside(201 * kMiB),
-              FailsWith(kResourceExhausted, "at most the 209715200 bytes"));
+  EXPECT_THAT(room_.SetAside(101 * kMiB),
+              FailsWith(kResourceExhausted, "at most the 104857600 bytes"));
   first = nullptr;
-  EXPECT_OK(room_.SetAside(350 * kMiB));
+  EXPECT_OK(room_.SetAside(250 * kMiB));
 }
 
 TEST_P(InAContainer, OnlyPagesThatNobodyHasTouchedAreItsToPayFor) {
-  const std::shared_ptr<void> others = OrDie(room_.SetAside(346 * kMiB));
+  const std::shared_ptr<void> others = OrDie(room_.SetAside(246 * kMiB));
   const memory::Descriptor sparse(memfd_create("sparse", MFD_CLOEXEC));
   ASSERT_EQ(ftruncate(sparse.get(), 8 * kMiB), 0);
   EXPECT_THAT(room_.Populate(sparse.get(), 8 * kMiB), FailsWith(kResourceExhausted, "got 8388608"));
@@ -207,19 +207,25 @@ TEST_P(InAContainer, OnlyPagesThatNobodyHasTouchedAreItsToPayFor) {
 }
 
 TEST(Limits, SessionsShareTheServersQuota) {
-  server::Quota total("things", {3, 10});
-  server::Quota first("things", {2, 8}, &total);
-  server::Quota second("things", {2, 8}, &total);
-  std::vector leases = {OrDie(first.Take(8)), OrDie(first.Take())};
-  EXPECT_THAT(first.Take(), FailsWith(kResourceExhausted, "a session must have at most 2 things"));
-  EXPECT_THAT(second.Take(3),
+  using enum server::Resource;
+  using transport::kGiB;
+  server::Admission admission;
+  std::array<server::Admission::Account, 5> sessions = {};
+  std::vector<server::Admission::Lease> leases;
+  for (auto& session : std::span(sessions).first(4))
+    leases.push_back(OrDie(admission.Take(kPlans, kGiB, &session, absl::OkStatus)));
+  EXPECT_THAT(
+      admission.Take(kPlans, 3, &sessions.front()),
+      FailsWith(kResourceExhausted, "a session's plans must have at most 1073741824 bytes"));
+  EXPECT_THAT(admission.Take(kPlans, 3, &sessions.back()),
               FailsWith(kResourceExhausted,
-                        "the server's things must have at most 10 bytes, got 3 on top of 8"));
-  leases.push_back(OrDie(second.Take(2)));
-  EXPECT_THAT(second.Take(),
-              FailsWith(kResourceExhausted, "the server must have at most 3 things"));
+                        "the server's plans must have at most 4294967296 bytes, got 3 on top of"));
+  leases.pop_back();
+  EXPECT_THAT(admission.Take(kPlans, 3, &sessions.back(), [] { return Invalid("it failed"); }),
+              IsInvalid("it failed"));
   leases.clear();
-  EXPECT_EQ(total.used().count + total.used().bytes, 0);
+  EXPECT_EQ(admission.Used(kPlans).count + admission.Used(kPlans).bytes, 0);
+  EXPECT_OK(admission.Take(kPlans, kGiB, &sessions.back()));
 }
 
 class Deadlines : public testing::Test {
@@ -230,7 +236,8 @@ class Deadlines : public testing::Test {
     transport::Link hasty(OrDie(transport::Address::Parse(server_->addresses()[0])),
                           absl::Milliseconds(300));
     EXPECT_THAT(hasty.CallAsIs(method, request), FailsWith(kDeadlineExceeded, ""));
-    EXPECT_TRUE(Eventually([&] { return parts_.sessions.totals().calls.used().count == 0; }));
+    EXPECT_TRUE(
+        Eventually([&] { return parts_.admission.Used(server::Resource::kCalls).count == 0; }));
   }
 
   TemporaryFolder folder_;

@@ -90,7 +90,10 @@ TEST(Soak, NoAnswerIsWrongOrLostAndEverythingIsFreed) {
 }
 
 TEST(Soak, AServerThatIsShortOfDescriptorsAndMemoryOnlyRefuses) {
-  ServerProcess server("cpu", "", {}, {}, {"--nofile=512", "--as=1073741824"});
+  // The package's test gives a MOEROUTE_SERVER that starts a container with the same limits.
+  std::vector<std::string> limits = {"--nofile=512", "--as=1073741824"};
+  if (std::getenv("MOEROUTE_SERVER_IS_LIMITED") != nullptr) limits.clear();
+  ServerProcess server("cpu", "", {}, {}, limits);
   std::atomic<int> sessions_refused = 0;
   std::atomic<int> calls_refused = 0;
   const auto take_every_session = [&](const std::stop_token& stop) {

@@ -125,13 +125,6 @@ void Process::CapMemory(uint64_t bytes) const {
   PCHECK(prlimit(pid_, RLIMIT_DATA, &cap, nullptr) == 0);
 }
 
-void Process::UncapAddresses() const {
-  rlimit cap = {};
-  PCHECK(prlimit(pid_, RLIMIT_AS, nullptr, &cap) == 0);
-  cap.rlim_cur = cap.rlim_max;
-  PCHECK(prlimit(pid_, RLIMIT_AS, &cap, nullptr) == 0);
-}
-
 int Process::OpenDescriptors() const {
   return static_cast<int>(std::distance(fs::directory_iterator(Proc(pid_, "fd")), {}));
 }

@@ -35,8 +35,6 @@ class Process {
 
   // Makes its allocations fail past so many bytes in all.
   void CapMemory(uint64_t bytes) const;
-  // Raises its soft `ulimit -v` to the hard one.
-  void UncapAddresses() const;
 
   int OpenDescriptors() const;
   int MappedMemfds() const;

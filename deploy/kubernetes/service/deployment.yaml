@@ -4,6 +4,9 @@ kind: Deployment
 metadata: { name: moeroute }
 spec:
   replicas: 3
+  minReadySeconds: 35 # So that every client has found a new replica before the next one stops.
+  strategy:
+    rollingUpdate: { maxUnavailable: 0, maxSurge: 1 }
   selector:
     matchLabels: { app: moeroute }
   template:
@@ -22,6 +25,10 @@ spec:
             - --metrics=0.0.0.0:9464
             - --health=0.0.0.0:9465
             - --log_format=json
+            - --max_connection_age=30s
+          # It serves on until the Services no longer name it.
+          lifecycle:
+            preStop: { exec: { command: [sleep, "5"] } }
           ports:
             - { name: metrics, containerPort: 9464 }
             - { name: grpc, containerPort: 50051 }

@@ -1,4 +1,4 @@
-#include "server/headroom.h"
+#include "server/admission/machine.h"
 
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_split.h>
@@ -21,6 +21,7 @@ namespace {
 constexpr uint64_t kLeastCheckedBytes = 1 << 20;
 constexpr uint64_t kBytesForATurn = 8 * transport::kGiB;
 constexpr uint64_t kMostReservedDescriptors = 96;
+constexpr uint64_t kMostThreads = 1024;
 constexpr uint64_t kUnlimited = uint64_t{1} << 60;
 
 uint64_t SoftLimit(int resource) {
@@ -146,7 +147,7 @@ absl::StatusOr<std::shared_ptr<void>> MemoryRoom::Take(uint64_t bytes, Use use) 
 
 int MostThreads() {
   const uint64_t limit = std::min(SoftLimit(RLIMIT_AS), SoftLimit(RLIMIT_DATA));
-  return static_cast<int>(std::min<uint64_t>(INT32_MAX, limit / 8 / kStackBytes));
+  return static_cast<int>(std::min<uint64_t>(kMostThreads, limit / 8 / kStackBytes));
 }
 
 int MostConnections() {

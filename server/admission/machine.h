@@ -19,8 +19,9 @@ inline constexpr uint64_t kStackBytes = 2 << 20;  // Of each of moeroute-server'
 struct RequestRoom {
   static RequestRoom Under(uint64_t memory_limit);
 
-  // The half is for the calls that wait, and for all that is too small to be checked.
-  uint64_t bytes() const { return turns * longest + longest / 2; }
+  // With the short requests' turn, and half of one for the calls that wait, and for all that is
+  // too small to be checked.
+  uint64_t bytes() const { return (turns + 1) * longest + longest / 2; }
 
   uint64_t longest;
   uint64_t turns;  // So many arrive at once.
