@@ -1,7 +1,16 @@
-# An attention worker and an FFN worker, which share only a socket's folder. See docs/afd.md.
+# An attention worker and an FFN worker. They share a socket's folder and, so that they need not
+# take turns on one GPU, NVIDIA's Multi-Process Service (MPS). See docs/afd.md.
 #   IMAGE=... docker compose -f deploy/compose.afd.yaml up
-x-worker: &worker
+x-on-gpus: &on-gpus
   image: ${IMAGE:?must name an image that has vLLM, afd-plugin and moeroute}
+  volumes: ["sockets:/run/moeroute", "mps:/run/mps", "models:/root/.cache/huggingface"]
+  deploy:
+    resources:
+      reservations:
+        devices: [{ driver: nvidia, count: all, capabilities: [gpu] }]
+x-worker: &worker
+  <<: *on-gpus
+  ipc: service:mps  # Its clients reach it through /dev/shm too.
   entrypoint:
     - vllm
     - serve
@@ -12,17 +21,22 @@ x-worker: &worker
     - --max-model-len=4096
     - --max-num-seqs=64
     - --compilation-config={"cudagraph_mode":"FULL_DECODE_ONLY"}
-  volumes: ["sockets:/run/moeroute", "models:/root/.cache/huggingface"]
-  deploy:
-    resources:
-      reservations:
-        devices: [{ driver: nvidia, count: all, capabilities: [gpu] }]
 x-environment: &environment
+  CUDA_MPS_PIPE_DIRECTORY: /run/mps
   MOEROUTE_AFD: "1"
   VLLM_USE_V2_MODEL_RUNNER: "0"
   XDG_RUNTIME_DIR: /run
 
 services:
+  mps:
+    <<: *on-gpus
+    entrypoint: [nvidia-cuda-mps-control, -f]
+    environment: { CUDA_MPS_PIPE_DIRECTORY: /run/mps }
+    ipc: shareable
+    shm_size: 4g
+    healthcheck:
+      test: [CMD-SHELL, echo get_default_active_thread_percentage | nvidia-cuda-mps-control]
+      interval: 2s
   ffn:
     <<: *worker
     command:
@@ -32,6 +46,8 @@ services:
       CUDA_VISIBLE_DEVICES: ${FFN_GPU:-0}
       MOEROUTE_AFD_METRICS: 0.0.0.0:9464
     ports: ["127.0.0.1:9464:9464"]
+    depends_on:
+      mps: { condition: service_healthy }
   attention:
     <<: *worker
     command:
@@ -44,4 +60,5 @@ services:
 
 volumes:
   sockets:
+  mps:
   models:

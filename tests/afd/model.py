@@ -5,7 +5,7 @@ import json
 import safetensors.torch
 import torch
 
-HIDDEN, WIDTH, EXPERTS, VOCABULARY, LAYERS = 128, 64, 16, 256, 3
+HIDDEN, WIDTH, EXPERTS, VOCABULARY, LAYERS = 128, 128, 16, 256, 3
 CONFIG = {
     "architectures": ["DeepseekV3ForCausalLM"],
     "model_type": "deepseek_v3",
@@ -35,7 +35,23 @@ CONFIG = {
 }
 
 
-def write(folder, gates_seed=0):
+def _with_fp8_experts(weights):
+    """Each of their matrices is one block, with one scale. Gives the config."""
+    others = {name.removesuffix(".weight") for name in weights if ".experts." not in name}
+    for name in [each for each in weights if ".experts." in each]:
+        scale = weights[name].abs().max() / 448
+        weights[name] = (weights[name] / scale).to(torch.float8_e4m3fn)
+        weights[f"{name}_scale_inv"] = scale.reshape(1, 1)
+    method = {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+        "modules_to_not_convert": sorted(others),
+    }
+    return CONFIG | {"quantization_config": method}
+
+
+def write(folder, gates_seed=0, fp8=False):
     others, gates = (torch.Generator().manual_seed(seed) for seed in (100, gates_seed))
 
     def normal(*shape, std=None, random=others):
@@ -61,6 +77,6 @@ def write(folder, gates_seed=0):
             layer[f"{network}.down_proj.weight"] = normal(HIDDEN, WIDTH)
         weights |= {f"model.layers.{number}.{name}": each for name, each in layer.items()}
     folder.mkdir(exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(CONFIG))
+    (folder / "config.json").write_text(json.dumps(_with_fp8_experts(weights) if fp8 else CONFIG))
     safetensors.torch.save_file(weights, folder / "model.safetensors")
     return folder

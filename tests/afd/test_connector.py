@@ -114,6 +114,25 @@ def test_in_16_bits_it_has_those_of_a_whole_model_with_the_same_gate(deployment)
     assert_like_stock(generate([attention]), whole, atol=0.03)
 
 
+@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU, for vLLM's FP8 experts")
+@pytest.mark.parametrize("options", [GRAPHS, MICRO_BATCHES], ids=["graphs", "micro_batches"])
+def test_fp8_experts_give_those_of_a_whole_model(deployment, tmp_path, options):
+    fp8 = {"model": str(model.write(tmp_path / "fp8", fp8=True)), "dtype": "float16"}
+    whole = deployment.engine(fp8, MOEROUTE_VLLM="local")
+    (ffn,), (attention,) = deployment.start(**fp8, **options)
+    await_ready(ffn, whole, attention)
+    for _ in range(2):  # The second time, the alignment comes with the routes.
+        (ours,) = generate([attention])
+        assert "error" not in ours, ours
+        theirs = whole.ask("generate", PROMPTS[0], TOKENS)
+        # Other rounding in attention moves values by a step of FP8, and may change a later token.
+        errors = (torch.tensor(ours) - torch.tensor(theirs)).abs().mean(2)
+        print(errors)
+        assert errors.median() < 0.03
+    for layer in ffn.ask("moeroute_report").values():
+        assert layer["taken"] == ["gate", "topk", "quantize", "alignment", "combine"]
+
+
 @pytest.mark.parametrize("expert_parallel", [False, True], ids=["tensor", "expert"])
 def test_two_ffn_workers_share_the_experts(deployment, expert_parallel):
     if HAS_GPU:

@@ -20,7 +20,7 @@ from moeroute._cli.serve import SERVER
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 ALERTS = DEPLOY / "monitoring/alerts.yaml"
-PRIVILEGES = re.compile(r"privileged|hostPID|hostIPC|hostNetwork|^ *(pid|ipc):", re.MULTILINE)
+PRIVILEGES = re.compile(r"privileged|hostPID|hostIPC|hostNetwork|^ *(pid:|ipc: host)", re.MULTILINE)
 
 
 def expect_known_flags(arguments):
@@ -43,8 +43,12 @@ def test_the_afd_pair_meets_at_its_ffn_worker():
     text = subprocess.check_output(command, env=os.environ | {"IMAGE": "any"}, text=True)
     assert not PRIVILEGES.search(text)
     services = yaml.safe_load(text)["services"]
+    pipes = services.pop("mps")["environment"]["CUDA_MPS_PIPE_DIRECTORY"]
     assert sorted(services) == ["attention", "ffn"]
     for role, service in services.items():
+        assert service["environment"]["CUDA_MPS_PIPE_DIRECTORY"] == pipes
+        assert pipes in [each["target"] for each in service["volumes"]]
+        assert service["ipc"] == "service:mps"
         afd = json.loads(service["command"][0].removeprefix("--additional-config="))["afd"]
         assert afd == {"role": role, "host": "ffn", "port": 6269}
         assert service["environment"]["MOEROUTE_AFD"] == "1"

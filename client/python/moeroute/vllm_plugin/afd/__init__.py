@@ -25,7 +25,7 @@ def register() -> None:
 
     from . import connector
 
-    connector.watch_factory()
+    connector.install()
     AFDConnectorFactory.register_connector(
         CONNECTOR, f"{__name__}.connector", "Connector", replace=True
     )

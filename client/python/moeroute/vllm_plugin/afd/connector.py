@@ -3,6 +3,7 @@
 It is registered in place of the NCCL connector, and is that connector where the workers share no
 memory. afd-plugin has no hook for the end of a step or for a reload, so these are wrapped:
 
+    vLLM's choice of a default batch size                   to fit many workers into one FFN step
     the attention runner's execute_model and sample_tokens  to fail a step that lost an FFN output
     the FFN runner's reload_weights                         to give the server the new gates
     AFDConnectorFactory.create_connector                    to warn of another connector
@@ -15,11 +16,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from afd_plugin.config import parse_optional_afd_config
 from afd_plugin.connectors import AFDConnectorFactory
 from afd_plugin.connectors import metadata as messages
 from afd_plugin.connectors.base import AFDControlPlane
 from afd_plugin.connectors.gpu.p2p import P2pNcclAFDConnector
 from torch import Tensor
+from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
 from ..._engine.signatures import signature_mismatch
@@ -39,9 +42,16 @@ _SIGNATURES = {
 }
 
 
+_DEFAULT_SIZES = "_set_default_max_num_seqs_and_batched_tokens_args"
+# More tokens than these make an FFN worker's step no more efficient, and each takes memory.
+_TOKENS_OF_AN_FFN_STEP = 16_384
+_LEAST_TOKENS_OF_A_SOURCE = 2048  # vLLM's own default for a small GPU.
+
+
 def why_unsupported() -> str:
     """Why the connector cannot stand in for this afd-plugin's, if so."""
-    reasons = (signature_mismatch(P2pNcclAFDConnector, *each) for each in _SIGNATURES.items())
+    reasons = [signature_mismatch(P2pNcclAFDConnector, *each) for each in _SIGNATURES.items()]
+    reasons.append(signature_mismatch(EngineArgs, _DEFAULT_SIZES, "self, ..."))
     return next(filter(None, reasons), "")
 
 
@@ -74,6 +84,25 @@ def _wrap_runners() -> None:
         (GPUFFNModelRunner, "reload_weights", lambda _: refresh()),
     ):
         setattr(runner, name, _then(after, getattr(runner, name)))
+
+
+def _sharing_the_ffn_step(stock: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(stock)
+    def set_defaults(arguments: Any, *given: Any, **named: Any) -> None:
+        is_default = arguments.max_num_batched_tokens is None
+        stock(arguments, *given, **named)
+        afd = parse_optional_afd_config(arguments.additional_config, validate=False)
+        if not (
+            is_default and arguments.enable_chunked_prefill and afd and afd.role == "attention"
+        ):
+            return
+        share = _TOKENS_OF_AN_FFN_STEP * afd.num_ffn_ranks // max(afd.num_attention_ranks, 1)
+        share = max(share, _LEAST_TOKENS_OF_A_SOURCE, arguments.max_num_seqs)
+        if share < arguments.max_num_batched_tokens:
+            LOG.info("moeroute sets --max-num-batched-tokens to %d, this worker's share", share)
+            arguments.max_num_batched_tokens = share
+
+    return set_defaults
 
 
 def _why_unchecked() -> str:
@@ -145,7 +174,8 @@ def _warn_if_another(connector: Any) -> Any:
 
 
 @functools.cache
-def watch_factory() -> None:
+def install() -> None:
+    setattr(EngineArgs, _DEFAULT_SIZES, _sharing_the_ffn_step(getattr(EngineArgs, _DEFAULT_SIZES)))
     AFDConnectorFactory.create_connector = _then(
         _warn_if_another, AFDConnectorFactory.create_connector
     )

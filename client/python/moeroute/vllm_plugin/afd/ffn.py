@@ -19,6 +19,7 @@ from .layer import ExchangeLayer
 from .peers import Peers
 from .rendezvous import HOST, Json, Worker
 
+_MOST_TOKENS = 65_536  # Of a lane's step.
 _PEER_TIMEOUT_MS = 600_000  # A worker may be compiling. One that has died is not waited for.
 _SERVER_TIMEOUT_MS = 1000  # Only a lane on the host waits for its server.
 
@@ -65,6 +66,11 @@ class Ffn:
 
     def open(self, vllm_config: Any, afd_config: Any, shape: Shape) -> Json:
         """Gives what its sources need."""
+        if shape.sources * shape.max_tokens > _MOST_TOKENS:
+            raise ValueError(
+                f"--max-num-batched-tokens must be at most {_MOST_TOKENS // shape.sources} for "
+                f"{shape.sources} attention workers to an FFN worker, got {shape.max_tokens}"
+            )
         keep, model = self._resources.enter_context, vllm_config.model_config
         if named := config.afd_server():
             address = f"unix:{_native.socket_path(named)}"  # From any folder.
@@ -77,7 +83,7 @@ class Ffn:
             if isinstance(each, ExchangeLayer)
         }
         for each in self._experts.values():
-            each.make_plan(router, model.dtype)
+            each.make_plan(model.dtype)
             # Each micro-batch's tokens are counted in a part of their own.
             each.spec.sizes = each.spec.sizes._replace(
                 most_tokens=shape.sources * shape.max_tokens * shape.micro_batches

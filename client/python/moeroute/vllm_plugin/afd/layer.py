@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import Lane, Plan, Router, Routes
+from ... import Lane, Plan, Routes, local
 from ..._engine.lane_mode import UNCOUNTED, total_stats
 from ..._engine.local_mode import LocalLayer
 from ..._engine.settings import Settings
@@ -33,7 +33,7 @@ class ExchangeLayer(LocalLayer):
         """Otherwise the attention worker has it."""
         return self.spec.runner.gate is not None
 
-    def make_plan(self, router: Router, dtype: torch.dtype) -> None:
+    def make_plan(self, dtype: torch.dtype) -> None:
         """`dtype` is that of its hidden states."""
         self.why_local = self._why_no_plan(dtype)
         if self.why_local:
@@ -42,7 +42,8 @@ class ExchangeLayer(LocalLayer):
         # Between data-parallel ranks the alignment follows the exchange of tokens.
         alone = runner.moe_config.dp_size == 1
         self._expert_map = runner.routed_experts.expert_map if alone else None
-        self.plan = router.plan(
+        # Each lane gives the server a copy. A connected router's plan would give it one more.
+        self.plan = local().plan(
             self.spec.config,
             dtype=dtype if self.has_gate else gate.out_dtype or gate.weight.dtype,
             layer=UNCOUNTED,
