@@ -5,7 +5,7 @@
 It needs SGLang and a GPU. A step is four blocks with random weights, each after SGLang's norm.
 
 layer   the median time of a step, over its blocks
-before  the median time from the end of a norm to the start of the first expert GEMM, under the
+before  the median time from the end of a norm until the first expert GEMM can run, under the
         profiler
 after   the same, from the end of the last expert GEMM to the next norm
 error   the median token's distance from stock's output of one block, in proportion to that output
@@ -186,7 +186,7 @@ def summary(options: argparse.Namespace) -> list[str]:
             profile = timeline.Profile()
             _replay_us(graphs[size, mode], 8)
             ends = profile.medians(Ends(NORM, EXPERT_GEMM), Ends(EXPERT_GEMM, NORM))
-            shown = "".join(f"{each.us:8.1f}" if each else "  unseen" for each in ends)
+            shown = "".join(f"{each.until_idle_us:8.1f}" if each else "  unseen" for each in ends)
             off = error(outputs[size, mode], outputs[size, "stock"]).median()
             lines.append(f"{mode:8}{size:6}{step / len(model.blocks):10.1f}{shown}{off:9.2%}")
             lines += [line for each in ends if options.kernels and each for line in each.lines()]

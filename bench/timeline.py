@@ -18,6 +18,11 @@ class Stretch(NamedTuple):
     us: float
     kernels: list[tuple[float, float, str]]  # Those that start in it: start, microseconds, name.
 
+    @property
+    def until_idle_us(self) -> float:
+        """The second kernel may start early, and then waits for those before it."""
+        return max([self.us, *(at + us for at, us, _ in self.kernels)])
+
     def lines(self) -> list[str]:
         return [f"{'':14}at {at:5.1f} for {us:5.1f}  {name[:70]}" for at, us, name in self.kernels]
 

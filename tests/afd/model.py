@@ -38,6 +38,7 @@ CONFIG = {
 def _with_fp8_experts(weights):
     """Each of their matrices is one block, with one scale. Gives the config."""
     others = {name.removesuffix(".weight") for name in weights if ".experts." not in name}
+    others.add("")  # vLLM gives this attention's projections no names.
     for name in [each for each in weights if ".experts." in each]:
         scale = weights[name].abs().max() / 448
         weights[name] = (weights[name] / scale).to(torch.float8_e4m3fn)

@@ -53,10 +53,13 @@ def test_another_connector_is_named(monkeypatch, caplog):
     ("attentions", "given", "tokens"),
     [(2, None, 8192), (4, None, 4096), (32, None, 2048), (32, 8192, 8192)],
 )
-def test_many_attention_workers_share_an_ffn_workers_step(attentions, given, tokens):
+def test_many_attention_workers_share_an_ffn_workers_step(attentions, given, tokens, tmp_path):
     afd = {"role": "attention", "num_attention_ranks": attentions}
     arguments = connector.EngineArgs(
-        max_num_batched_tokens=given, enable_chunked_prefill=True, additional_config={"afd": afd}
+        str(tmp_path),
+        max_num_batched_tokens=given,
+        enable_chunked_prefill=True,
+        additional_config={"afd": afd},
     )
     arguments.get_batch_defaults = lambda _: ({None: 8192}, {None: 1024})  # As on an H100.
     connector._sharing_the_ffn_step(getattr(connector.EngineArgs, connector._DEFAULT_SIZES))(

@@ -72,7 +72,7 @@ def hidden(device):
 
 def test_local_mode_makes_one_call_once_it_knows_the_block_size(device, hidden, monkeypatch):
     block, calls = Block(device, "local"), []
-    for name in ("gate", "_inference_route", "align_block_size"):
+    for name in ("gate", "_inference_route", "_align_into"):
         real = getattr(ops, name)
         monkeypatch.setattr(
             ops,
@@ -85,7 +85,7 @@ def test_local_mode_makes_one_call_once_it_knows_the_block_size(device, hidden, 
         ids, (sorted_ids, *_) = block.forward(hidden)
         assert torch.equal(ids, block.own_routes(hidden).ids)
         assert torch.equal(sorted_ids, block.own_routes(hidden).sorted_token_ids)
-    assert calls == ["_inference_route", "align_block_size", "_inference_route"]
+    assert calls == ["_inference_route", "_align_into", "_inference_route"]
     assert block.layer.report() == {
         "taken": ["gate", "topk", "alignment"],
         "left": {"combine": "no step has reached it"},

@@ -39,6 +39,7 @@ def compare(options):
         runs = [run(hidden) for _ in range(3)]
         graph, replayed = captured(functools.partial(run, hidden))
         graph.replay()
+        graph.replay()
         # A few tokens have other experts: those that tie, and with our gate those that are rounded.
         found["steps"].append(
             {

@@ -13,7 +13,7 @@ from test_blocks import HIDDEN, adopted, filled, qwen3, with_shared_expert
 from moeroute import ops
 from moeroute._engine import running
 from moeroute._engine.layer import Layer, report
-from moeroute.sglang_plugin import blocks, experts, hooks
+from moeroute.sglang_plugin import experts, hooks, marlin
 
 EVERY_STAGE = ["gate", "topk", "alignment", "combine"]
 pytestmark = pytest.mark.skipif(
@@ -49,7 +49,7 @@ def test_one_call_makes_the_routes_and_their_alignment(monkeypatch):
     expected = block(states.clone())
     assert distance(with_triton(adopted(block))(states.clone()), expected) < 0.005
     assert report()["mlp"] == {"taken": EVERY_STAGE, "left": {}}
-    monkeypatch.delattr(ops, "align_block_size")
+    monkeypatch.delattr(ops, "_align_into")
     assert distance(block(states.clone()), expected) < 0.005
 
 
@@ -57,7 +57,7 @@ def test_a_fused_shared_expert_is_aligned_and_summed_with_the_others(monkeypatch
     block, states = with_shared_expert().half(), torch.randn(5, HIDDEN).half()
     expected = 2.5 * block(states.clone())  # A CPU's block scales the sum, as Triton's experts do.
     with_triton(adopted(block))(states.clone())
-    monkeypatch.delattr(ops, "align_block_size")
+    monkeypatch.delattr(ops, "_align_into")
     assert distance(block(states.clone()), expected) < 0.005
 
 
@@ -94,6 +94,13 @@ def test_padding_voids_the_alignment_that_came_with_the_routes():
         assert (step().sorted_token_ids < 36).sum() == 8
 
 
+def test_an_alignment_is_as_long_as_tritons_buffers():
+    step = alignment_in(filled(qwen3()))
+    for _ in range(2):  # The second comes with the routes.
+        order, owners, _ = step()
+        assert (len(order), len(owners)) == (36 + 17 * 15, 19)
+
+
 def test_an_unknown_block_may_change_its_ids_so_sglang_aligns_them():
     block = filled(qwen3())
     block.__class__ = type("Other", (type(block),), {})
@@ -114,14 +121,14 @@ def test_a_reason_that_comes_and_goes_is_logged_once(caplog):
 
 
 def test_marlin_gets_no_second_count_and_no_logits():
-    layer, step = None, blocks.SglangStep()
+    layer, step = None, None
     product = functools.partial(dict, has_inactive_prefix_count=True)
     for words in (1, 2):
-        given = experts.marlin_product(layer, step, product, *[None] * 12, torch.zeros(words))
+        given = marlin.product(layer, step, product, *[None] * 12, torch.zeros(words))
         assert given == {"has_inactive_prefix_count": words == 2}
     logits = adopted(qwen3()).gate(torch.randn(3, HIDDEN))[0]
     stock = functools.partial(lambda gating_output: gating_output.shape)
-    assert experts.marlin(layer, step, stock, gating_output=logits) == (3, 0)
+    assert marlin.experts(layer, step, stock, gating_output=logits) == (3, 0)
     assert logits.pending()
 
 

@@ -165,7 +165,7 @@ def calls(monkeypatch):
 
         monkeypatch.setattr(ops, name, call)
 
-    for name in ("gate", "_inference_route", "topk_hash", "align_block_size", "quantize"):
+    for name in ("gate", "_inference_route", "topk_hash", "_align_into", "quantize"):
         spy(name)
     return made
 

@@ -14,7 +14,7 @@ from moeroute import ops, vllm_plugin
 # With 16 experts and 2 a token, vLLM skips the alignment at up to 2 tokens.
 SHAPE = {"num_experts": 16, "top_k": 2, "params_dtype": torch.float16, "plain": False}
 GROUPS = {"use_grouped_topk": True, "num_expert_group": 4, "topk_group": 2}
-APART, TOGETHER = ["gate+topk", "align_block_size"], ["gate+topk+align"]
+APART, TOGETHER = ["gate+topk", "_align_into"], ["gate+topk+align"]
 
 
 class Pair:
@@ -93,7 +93,7 @@ def test_it_is_not_used_for_another_block_size(pair):
     with blocks_of(16):
         assert [pair.step(9), pair.step(9)] == [APART, TOGETHER]
     with blocks_of(32):
-        assert [pair.step(9), pair.step(9)] == [[*TOGETHER, "align_block_size"], TOGETHER]
+        assert [pair.step(9), pair.step(9)] == [[*TOGETHER, "_align_into"], TOGETHER]
 
 
 def test_it_is_not_used_for_another_expert_map(pair):
@@ -105,7 +105,7 @@ def test_it_is_not_used_for_another_expert_map(pair):
     assert [pair.step(9), pair.step(9)] == [APART, TOGETHER]
     for experts in (half, half.roll(1), None):
         place(experts)
-        assert [pair.step(9), pair.step(9)] == [[*TOGETHER, "align_block_size"], TOGETHER]
+        assert [pair.step(9), pair.step(9)] == [[*TOGETHER, "_align_into"], TOGETHER]
     place(half)
     pair.step(9)
     half.copy_(half.roll(3))
@@ -116,7 +116,7 @@ def test_it_is_not_used_for_ids_that_were_changed_in_place(pair):
     assert [pair.step(9), pair.step(9)] == [APART, TOGETHER]
     for layer in pair.layers:
         layer.router.set_capture_fn(lambda ids: ids.copy_(15 - ids))
-    assert [pair.step(9), pair.step(9)] == [[*TOGETHER, "align_block_size"], APART]
+    assert [pair.step(9), pair.step(9)] == [[*TOGETHER, "_align_into"], APART]
 
 
 def test_the_placement_is_in_the_one_call_unless_logical_ids_are_captured(pair, monkeypatch):
@@ -129,7 +129,7 @@ def test_the_placement_is_in_the_one_call_unless_logical_ids_are_captured(pair, 
         state.num_unpadded_tokens_tensors = [torch.tensor(7)]
         if not torch.cuda.is_available():  # vLLM maps only on a GPU.
             monkeypatch.setattr(base_router, "eplb_map_to_physical_and_record", map_and_record)
-    mapped = ["gate+topk+map", "align_block_size"]
+    mapped = ["gate+topk+map", "_align_into"]
     assert [pair.step(9), pair.step(9)] == [mapped, ["gate+topk+map+align"]]
     ours, theirs = (each.router.eplb_state.expert_load_view for each in pair.layers)
     assert ours.sum() == 2 * 7 * 2
@@ -166,7 +166,7 @@ def test_each_chunk_of_a_batch_is_aligned_by_itself(pair, monkeypatch):
             return torch.cat([whole(*chunk) for chunk in chunks])
 
         monkeypatch.setattr(layer.routed_experts, "forward_modular", in_chunks)
-    assert [pair.step(9), pair.step(9)] == [[*APART, "align_block_size"]] * 2
+    assert [pair.step(9), pair.step(9)] == [[*APART, "_align_into"]] * 2
 
 
 def test_padding_is_left_out(pair, monkeypatch):
@@ -186,7 +186,7 @@ def test_a_router_that_is_left_still_gets_our_alignment(model, calls):
         return weights, ids.int()
 
     pair = Pair(model("local"), calls, custom_routing_function=route)
-    assert pair.step(9) == ["align_block_size"]
+    assert pair.step(9) == ["_align_into"]
     assert vllm_plugin.report()[pair.ours.layer_name]["taken"] == ["alignment", "combine"]
 
 
@@ -205,8 +205,8 @@ def test_shadow_mode_compares_the_alignment_and_the_sum(model, calls, monkeypatc
     pair = Pair(model("shadow"), calls)
     pair.step(9)
     monkeypatch.setattr(ops, "_combine_into", lambda *given, **_: given[-1].fill_(1))
-    align = ops.align_block_size
-    monkeypatch.setattr(ops, "align_block_size", lambda ids, **named: align(15 - ids, **named))
+    align = ops._align_into
+    monkeypatch.setattr(ops, "_align_into", lambda ids, **named: align(15 - ids, **named))
     pair.step(9)  # Which still gives vLLM's output.
     report = vllm_plugin.report()[pair.ours.layer_name]
     assert report["compared"] == ["gate", "topk", "alignment", "combine"]
@@ -217,7 +217,7 @@ def test_shadow_mode_compares_the_alignment_and_the_sum(model, calls, monkeypatc
 
 @pytest.mark.parametrize(
     ("left", "expected"),
-    [("gate", ["topk+align"]), ("layout, combine", ["gate+topk"]), ("topk", ["align_block_size"])],
+    [("gate", ["topk+align"]), ("layout, combine", ["gate+topk"]), ("topk", ["_align_into"])],
 )
 def test_a_stage_can_be_left(model, calls, monkeypatch, left, expected):
     monkeypatch.setenv("MOEROUTE_LEAVE", left)

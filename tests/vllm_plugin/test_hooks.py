@@ -103,7 +103,7 @@ def test_lora_wraps_a_served_layer(model, calls, runner):
     logits = torch.randn(5, 16)
     expected = local.call(layer, hidden, logits)
     assert torch.equal(local.call(FusedMoEWithLoRA(layer), hidden, logits), expected)
-    assert calls == ["topk", "align_block_size", "topk+align"]
+    assert calls == ["topk", "_align_into", "topk+align"]
 
 
 def test_rays_actors_get_our_settings_and_keep_the_users(model, monkeypatch):

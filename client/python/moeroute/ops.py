@@ -96,9 +96,8 @@ dispatch_plan = _define(
     fakes.dispatch_plan,
     gradients.dispatched,
 )
-align_block_size = _define(
-    "align_block_size", "topk_ids expert_map? live_rows? num_experts block_size", fakes.alignment
-)
+_ALIGN_FIRST = "topk_ids expert_map? live_rows? num_experts block_size"
+align_block_size = _define("align_block_size", _ALIGN_FIRST, fakes.alignment)
 
 quantize = _define("quantize", "hidden_states", fakes.quantized)
 _PERMUTE_FIRST = "hidden_states? topk_ids scales? expert_map? live_rows? num_experts block_size"
@@ -160,18 +159,22 @@ def _for_plugins(
 ) -> Any:
     """One that can write outputs into an engine's memory. Nothing traces it, and it has no
     gradient, which would cost the host time outside inference mode."""
-    written = [f"Tensor({alias}!)? {each}=None" for alias, each in zip("ab", into, strict=False)]
+    written = [f"Tensor({alias}!)? {each}=None" for alias, each in zip("abcd", into, strict=False)]
     schema = schema_of(operation, first, more.pop("without", ""), ", ".join(written))
     return define(name, operation, schema, results, None, renamed=into, **more)
 
 
+_ROOM_TO_ALIGN = {"sorted_into": "out.sorted_token_ids", "experts_into": "out.experts_ids"}
+_align_into = _for_plugins(
+    "_align_into", "AlignBlockSize", _ALIGN_FIRST, Alignment._fields, _ROOM_TO_ALIGN
+)
 _ROUTED = Topk._fields + Alignment._fields + Permuted._fields
 _inference_route = _for_plugins(
     "_inference_route",
     "Route",
     _ROUTE_FIRST,
     _ROUTED,
-    {"into": "out.rows", "ids_into": "out.ids"},
+    {"into": "out.rows", "ids_into": "out.ids", **_ROOM_TO_ALIGN},
     without=_NOT_IN_AN_OP,
     derived=_EXPERTS,
 )

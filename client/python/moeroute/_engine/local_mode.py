@@ -53,11 +53,11 @@ class LocalLayer(Layer):
             request = self.request(tokens, self.spec.engine.micro_batch())
             request = request.feasible(has_states=step.hidden_states is not None)
             with torch.inference_mode(False):  # For `Routed`.
-                options = (
-                    request.options()
-                    | step.options
-                    | {"ids_into": self._room_for_ids(step, tokens)}
-                )
+                options = request.options() | step.options
+                options["ids_into"] = self._room_for_ids(step, tokens)
+                if request.blocks:
+                    states = logits if step.hidden_states is None else step.hidden_states
+                    options |= request.blocks.room(states.device)
                 outputs = self._route(logits, inputs, **options)
             step.routed = Routed(dict(zip(ops._ROUTED, outputs, strict=True)), request)
         return step.routed.weights, step.routed.ids

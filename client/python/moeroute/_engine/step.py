@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .. import ops
@@ -19,6 +20,7 @@ class Blocks(NamedTuple):
     expert_map: Tensor | None
     map_after: bool = False
     local_experts: int = 0  # Only of a permutation.
+    length: int = 0  # Of an alignment's routes and padding, if the experts want more than it needs.
 
     def same(self, other: "Blocks | None") -> bool:
         return (
@@ -26,6 +28,14 @@ class Blocks(NamedTuple):
             and self.expert_map is other.expert_map
             and self._replace(expert_map=None) == other._replace(expert_map=None)
         )
+
+    def room(self, device: torch.device) -> dict[str, Tensor]:
+        lengths = {"sorted_into": self.length, "experts_into": -(-self.length // self.size)}
+        return {
+            name: torch.empty(length, dtype=torch.int32, device=device)
+            for name, length in lengths.items()
+            if length
+        }
 
     def options(self) -> dict[str, Any]:
         last = {"num_local_experts": self.local_experts} if self.local_experts else {}
@@ -129,8 +139,8 @@ class Step:
     def align(self, ids: Tensor, blocks: Blocks) -> Alignment:
         if routed := self._made_for(ids, blocks):
             return Alignment(*routed.made(Alignment))
-        options = blocks.options()
-        return Alignment(*ops.align_block_size(ids, num_experts=blocks.num_experts, **options))
+        options = blocks.options() | blocks.room(ids.device)
+        return Alignment(*ops._align_into(ids, num_experts=blocks.num_experts, **options))
 
     def tables(self, ids: Tensor, blocks: Blocks) -> Permuted:
         if routed := self._made_for(ids, blocks):

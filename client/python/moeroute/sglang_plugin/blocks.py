@@ -4,8 +4,8 @@ The top-k is given to `select_experts` as a routing function. So SGLang itself s
 maps experts to slots, and captures and records the routes.
 """
 
+import contextlib
 import copy
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -20,16 +20,9 @@ from .._engine.layer import Layer
 from .._engine.logits import LazyLogits
 from .._engine.settings import Settings
 from .._engine.step import Step
+from . import marlin
 from .config import LOG
-from .spec import SglangSpec
-
-
-@dataclasses.dataclass(slots=True)
-class SglangStep(Step):
-    compares: bool = False
-    valid_ids: Tensor | None = None  # Those that left the top-k, if each is sure to be an expert's.
-    experts_input: Tensor | None = None
-    local_experts: int = 0
+from .spec import SglangSpec, SglangStep
 
 
 def adopt(model: torch.nn.Module, settings: Settings, prefix: str = "") -> None:
@@ -121,7 +114,9 @@ def select_experts(
     elif isinstance(router_logits, LazyLogits):
         router_logits = router_logits.computed
     rules._moeroute_step = layer, step
-    output = stock(hidden_states, router_logits, rules, **named)
+    meanwhile = marlin.padding_meanwhile(spec, step, hidden_states)
+    with meanwhile if takes and not step.compares else contextlib.nullcontext():
+        output = stock(hidden_states, router_logits, rules, **named)
     layer.record_load(step)
     if "run_moe_core" in vars(getattr(spec.block, "experts", spec)):
         waiting.append(step)
@@ -179,6 +174,8 @@ def _experts(
     step = waiting.pop() if waiting else SglangStep()
     step.experts_input = dispatch_output.hidden_states
     step.local_experts = layer.spec.block.experts.num_local_experts
+    if step.padded and step.padded[0] is step.experts_input:
+        dispatch_output = dispatch_output._replace(hidden_states=step.padded[1])
     with running.step_of(layer, step):
         output = stock(dispatch_output)
     layer.note_unreached(layer.spec.experts_name)

@@ -12,13 +12,12 @@ from sglang.kernels.ops.quantization import fp8_kernel
 from sglang.srt.layers import deep_gemm_wrapper
 from sglang.srt.layers.moe.moe_runner import deep_gemm
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from .._api.results import Alignment, Permuted, Quantized
 from .._engine.layer import Layer
-from .._engine.logits import LazyLogits
 from .._engine.step import Blocks, Quantization, Step, Sum
-from .blocks import SglangStep
+from . import marlin
+from .spec import SglangStep
 
 Stock = Callable[..., Any]
 
@@ -53,21 +52,12 @@ def align(
             "alignment", "some routes may go to no expert here, and SGLang zeroes their rows"
         )
     else:
-        blocks = Blocks(block_size, num_experts or step.local_experts, None)
+        # Triton's experts size their buffers for one more expert, that of the dropped routes.
+        routes, experts = topk_ids.numel(), num_experts or step.local_experts
+        length = routes + min(routes, experts + 1) * (block_size - 1)
+        blocks = Blocks(block_size, experts, None, length=length)
         return layer.align(step, topk_ids, blocks, lambda: Alignment(*stock()))
     return stock()
-
-
-def marlin(layer: Layer, step: Step, stock: Any, *given: Any, **named: Any) -> Any:
-    """It only counts the logits' rows, so they are not computed."""
-    given, named = tree_map_only(LazyLogits, lambda each: each.hidden_states[:, :0], (given, named))
-    return stock.func(*given, **named)
-
-
-def marlin_product(layer: Layer, step: Step, stock: Stock, *given: Any, **named: Any) -> Any:
-    """Only SGLang's alignment has a second count, which is of the blocks with no expert."""
-    counts = named["num_tokens_post_padded"] if len(given) <= 12 else given[12]
-    return stock() if len(counts) > 1 else stock(has_inactive_prefix_count=False)
 
 
 def pre_permute_for(layer: Layer, step: Step, stock: Stock, *given: Any, **named: Any) -> Any:
@@ -132,11 +122,12 @@ def transpose_scales(layer: Layer, step: Step, stock: Stock, input_scale: Tensor
     return input_scale if is_done else stock()
 
 
-def add_rows(layer: Layer, step: Step, stock: Stock, *given: Any, **named: Any) -> Any:
+def add_rows(layer: Layer, step: SglangStep, stock: Stock, *given: Any, **named: Any) -> Any:
     """It takes the rows, the output, and maybe a scale."""
     if named or len(given) > 3:
         return stock()
     rows, output, scale = (*given, 1.0)[:3]
+    rows = marlin.without_padding(layer, step, rows, output)
     layer.combine(step, Sum(rows, scale=scale), output, stock)
     return output
 

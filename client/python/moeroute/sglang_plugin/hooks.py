@@ -40,49 +40,59 @@ _FIRST_PARAMETERS = {
     "num_nodes, algorithm",
 }
 _KERNELS, _MOE = "sglang.kernels.ops", "sglang.srt.layers.moe"
-# By target: its stand-in in experts.py, and its parameters.
+# By target: its stand-in, and its parameters.
 _IN_A_STEP = {
     f"{_KERNELS}.quantization.fp8_kernel.sglang_per_token_group_quant_fp8": (
-        "quantize",
+        "experts.quantize",
         "x, group_size, ...",
     ),
     f"{_MOE}.fused_moe_triton.moe_align_block_size": (
-        "align",
+        "experts.align",
         "topk_ids, block_size, num_experts, ignore_invalid_expert, return_inactive_prefix_count, "
         "...",
     ),
     f"{_KERNELS}.moe.moe_align_single_token.moe_align_single_token": (
-        "align",
+        "experts.align",
         "topk_ids, block_size, return_inactive_prefix_count",
     ),
     f"{_MOE}.fused_moe_triton.fused_marlin_moe.fused_marlin_moe": (
-        "marlin",
+        "marlin.experts",
         "hidden_states, w1, w2, w1_scale, w2_scale, gating_output, ...",
     ),
     f"{_KERNELS}.moe.moe_wna16_marlin.moe_wna16_marlin_gemm": (
-        "marlin_product",
+        "marlin.product",
         "a, c_or_none, b_q_weight, b_bias_or_none, b_scales, global_scale_or_none, "
         "b_zeros_or_none, g_idx_or_none, perm_or_none, workspace, sorted_token_ids, expert_ids, "
         "num_tokens_post_padded, ...",
     ),
+    "sglang.srt.layers.quantization.marlin_utils.marlin_make_workspace": (
+        "marlin.workspace",
+        "device, max_blocks_per_sm",
+    ),
     f"{_MOE}.moe_runner.base.PermuteMethodPool.get_pre_permute": (
-        "pre_permute_for",
+        "experts.pre_permute_for",
         "dispatch_output_format, ...",
     ),
-    f"{_KERNELS}.moe.ep_moe_kernels.tma_align_input_scale": ("transpose_scales", "input_scale"),
+    f"{_KERNELS}.moe.ep_moe_kernels.tma_align_input_scale": (
+        "experts.transpose_scales",
+        "input_scale",
+    ),
     f"{_KERNELS}.moe.ep_moe_kernels.post_reorder_deepgemm": (
-        "gather_rows",
+        "experts.gather_rows",
         "down_output, output, src2dst, topk_ids, topk_weights, topk, num_tokens, hidden_size, "
         "routed_scaling_factor, lora_delta",
     ),
     f"{_KERNELS}.moe.fused_moe_triton_kernels.moe_sum_reduce_triton": (
-        "add_rows",
+        "experts.add_rows",
         "input, output, routed_scaling_factor",
     ),
-    f"{_KERNELS}.moe.moe_topk_sum.moe_topk_sum": ("add_rows", "x, out, scale, ..."),
+    f"{_KERNELS}.moe.moe_topk_sum.moe_topk_sum": ("experts.add_rows", "x, out, scale, ..."),
 }
 _ON_A_GPU = {
-    "sgl_kernel.moe_sum_reduce": ("add_rows", "input_tensor, output_tensor, routed_scaling_factor")
+    "sgl_kernel.moe_sum_reduce": (
+        "experts.add_rows",
+        "input_tensor, output_tensor, routed_scaling_factor",
+    )
 }
 # A router setting that is not among these could change the routes.
 _KNOWN_RULES = """top_k use_grouped_topk topk_group num_expert_group renormalize shared_experts
@@ -152,7 +162,7 @@ def wrap_experts(device: str) -> None:
 
     targets = _IN_A_STEP | (_ON_A_GPU if device == "cuda" else {})
     try:
-        experts = importlib.import_module(".experts", __package__)
+        importlib.import_module(".experts", __package__)
         reasons = [_mismatch(target, parameters) for target, (_, parameters) in targets.items()]
     except (ImportError, AttributeError) as error:
         reasons = [str(error)]
@@ -160,7 +170,8 @@ def wrap_experts(device: str) -> None:
         LOG.warning("moeroute takes only the gate and top-k in this SGLang: %s", reason)
         return
     for target, (name, _) in targets.items():
-        HookRegistry.register(target, running.in_a_step(getattr(experts, name)), HookType.AROUND)
+        stand_in = pkgutil.resolve_name(f"{__package__}.{name}")
+        HookRegistry.register(target, running.in_a_step(stand_in), HookType.AROUND)
     HookRegistry.apply_hooks()
     _require_applied(targets)
 

@@ -1,5 +1,6 @@
 """One of SGLang's MoE blocks, as `_engine` sees it."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from .. import RouterConfig
 from .._engine.spec import Engine, Gate, LayerSpec, Sizes
+from .._engine.step import Step
 from .config import LOG
 
 _ENGINE = Engine("SGLang", LOG, lambda: 0)
@@ -32,6 +34,17 @@ def why_uncounted() -> str:
     if parallel.attn_dp_size > 1 or parallel.attn_cp_size > 1:
         return "attention is data-parallel or context-parallel"
     return "" if get_moe_a2a_backend().is_none() else "the experts have an all-to-all back end"
+
+
+@dataclasses.dataclass(slots=True)
+class SglangStep(Step):
+    compares: bool = False
+    valid_ids: Tensor | None = None  # Those that left the top-k, if each is sure to be an expert's.
+    experts_input: Tensor | None = None
+    local_experts: int = 0
+    # For Marlin: the tokens without and with their padding, and its workspace.
+    padded: tuple[Tensor, Tensor] | None = None
+    locks: Tensor | None = None
 
 
 class SglangSpec(LayerSpec):
@@ -133,6 +146,12 @@ class SglangSpec(LayerSpec):
 
     def experts_name(self) -> str:
         return type(self.block.experts.quant_method).__name__
+
+    def marlin_padding(self) -> int:
+        """The columns that its experts add to each token, unless it has them already."""
+        method: Any = self.block.experts.quant_method if self.is_known else None
+        pads = type(method).__name__ == "Mxfp4MoEMethod" and method.use_marlin
+        return int(method.hidden_pad) if pads else 0
 
     def placement_of(self, layers: Sequence[LayerSpec]) -> Callable[[], Tensor] | None:
         if get_exec().moe.ep_dispatch_algorithm is None:
