@@ -6,7 +6,9 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpSize;
-constexpr int kSlotsAtOnce = 8;
+// So many rows load side by side. The second is for a top-8 with its shared expert.
+constexpr int kUsualSlots = 8;
+constexpr int kMostSlots = 9;
 
 // It is kept in whole words until it is used. Otherwise the compiler gives each 16-bit element a
 // register as soon as it has loaded, and so waits for one row before it asks for the next.
@@ -53,8 +55,8 @@ __device__ __forceinline__ void PrefetchRoute(const SumArgs& args, int route) {
 // A thread has `kWidth` columns of a token, and a token has `parts` blocks. Each lane looks up one
 // route for its warp, and then several rows load side by side.
 // `kEager` is for rows in order, which need not wait for the ids unless most may be other ranks'.
-template <class Element, int kWidth, bool kEager>
-__global__ void __launch_bounds__(kThreads, 8)
+template <class Element, int kWidth, bool kEager, int kSlotsAtOnce>
+__global__ void __launch_bounds__(kThreads, kSlotsAtOnce == kUsualSlots ? 8 : 7)
     SumRows(const __grid_constant__ SumArgs args, const Divisor parts) {
   using Columns = Piece<Element, kWidth>;
   const int token = parts.Floor(blockIdx.x);
@@ -62,7 +64,9 @@ __global__ void __launch_bounds__(kThreads, 8)
   const int column = min(wanted, args.hidden - kWidth);
   const auto load = [&](const void* rows, int64_t start) {
     const Element* const first = static_cast<const Element*>(rows) + start + column;
-    return Columns{*reinterpret_cast<const typename Columns::Bits*>(first)};
+    const auto* const bits = reinterpret_cast<const typename Columns::Bits*>(first);
+    // Permuted rows are seldom in the cache, and would push out lines that must be written back.
+    return Columns{kEager ? *bits : __ldcs(bits)};
   };
   if (!kEager && threadIdx.x == 0 && args.topk > 0) PrefetchRoute(args, token * args.topk);
   AwaitEarlierKernels();
@@ -110,25 +114,27 @@ __global__ void __launch_bounds__(kThreads, 8)
       *reinterpret_cast<typename Columns::Bits*>(result);
 }
 
-template <class Element>
+template <class Element, int kSlots>
 auto SumRowsOf(bool aligned, bool eager) {
   constexpr int kWidth = 16 / sizeof(Element);
-  if (!aligned) return SumRows<Element, 1, false>;
-  return eager ? SumRows<Element, kWidth, true> : SumRows<Element, kWidth, false>;
+  if (!aligned) return SumRows<Element, 1, false, kUsualSlots>;
+  return eager ? SumRows<Element, kWidth, true, kSlots> : SumRows<Element, kWidth, false, kSlots>;
 }
 
-auto KernelFor(DType dtype, bool aligned, bool eager = false) {
-  if (dtype == DType::kFloat32) return SumRowsOf<float>(aligned, eager);
-  if (dtype == DType::kFloat16) return SumRowsOf<__half>(aligned, eager);
-  return SumRowsOf<__nv_bfloat16>(aligned, eager);
+auto KernelFor(DType dtype, bool aligned, bool eager = false, int topk = 0) {
+  if (dtype == DType::kFloat32) return SumRowsOf<float, kUsualSlots>(aligned, eager);
+  if (dtype == DType::kFloat16) return SumRowsOf<__half, kUsualSlots>(aligned, eager);
+  return topk == kMostSlots ? SumRowsOf<__nv_bfloat16, kMostSlots>(aligned, eager)
+                            : SumRowsOf<__nv_bfloat16, kUsualSlots>(aligned, eager);
 }
 
 }  // namespace
 
 cudaError_t LoadSumKernels(const GpuInfo& gpu) {
   for (const DType dtype : {DType::kFloat32, DType::kFloat16, DType::kBfloat16}) {
-    const cudaError_t error = LoadKernels(gpu, KernelFor(dtype, false), KernelFor(dtype, true),
-                                          KernelFor(dtype, true, true));
+    const cudaError_t error = LoadKernels(
+        gpu, KernelFor(dtype, false), KernelFor(dtype, true), KernelFor(dtype, true, true),
+        KernelFor(dtype, true, false, kMostSlots), KernelFor(dtype, true, true, kMostSlots));
     if (error != cudaSuccess) return error;
   }
   return cudaSuccess;
@@ -144,8 +150,8 @@ cudaError_t LaunchSum(const SumArgs& args, const Queue& queue) {
                        0;
   const int parts = CeilDiv(args.hidden, kThreads * (aligned ? 16 / size : 1));
   const bool eager = args.row_of_route.data == nullptr && args.expert_map == nullptr;
-  return Launch(KernelFor(args.dtype, aligned, eager), {args.tokens * parts, kWarps}, queue, args,
-                Divisor(parts));
+  return Launch(KernelFor(args.dtype, aligned, eager, args.topk), {args.tokens * parts, kWarps},
+                queue, args, Divisor(parts));
 }
 
 }  // namespace moeroute::kernels

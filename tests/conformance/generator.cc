@@ -400,7 +400,7 @@ void Generator::Fill(Permute& op) {
 }
 
 void Generator::Fill(Combine& op) {
-  topk_ = std::min<int64_t>(topk_, 40);
+  topk_ = Sometimes(4) ? 9 : std::min<int64_t>(topk_, 40);  // Nine have their own kernel.
   const bool in_order = Sometimes();
   const int64_t rows = in_order ? rows_ * topk_ : Between(1, rows_ * topk_ + 2);
   const int64_t hidden = HiddenSize(rows_ * topk_);
