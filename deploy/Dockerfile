@@ -1,6 +1,8 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t moeroute .
 FROM debian:12-slim AS build
 RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates curl
+# One GPU architecture, such as 90 for Hopper, builds sooner than all.
+ARG MOEROUTE_GPU=all
 COPY . /src
 RUN /src/run dist --wheel
 

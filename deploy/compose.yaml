@@ -19,7 +19,7 @@ services:
     stop_grace_period: 20s
     restart: unless-stopped
     healthcheck:
-      test: [CMD, python3, -c, "import moeroute; moeroute.connect(timeout=3)"]
+      test: [CMD, moeroute, top, --once]
       interval: 5s
   # Stands for your engine. It routes through the server in every way, and reports.
   worker:

@@ -1,12 +1,11 @@
-"""The image under podman, in a store of its own. Its first stage is `./run dist --wheel`, whose
-wheel is given to it.
-"""
+"""The image under podman, in a store of its own."""
 
 import json
 import os
 import shutil
 import subprocess
 import time
+import urllib.request
 import uuid
 from pathlib import Path
 
@@ -14,8 +13,7 @@ import pytest
 import yaml
 
 ROOT = Path(__file__).parents[2]
-(WHEEL,) = ROOT.glob("dist/moeroute-*.whl")
-NEEDED = ("podman", "runc", "debootstrap")
+NEEDED = ("podman", "runc", "debootstrap", "micromamba", "podman-compose")
 # These also work where systemd does not manage the cgroups, and the hard limits are low.
 ENGINE = """
 [containers]
@@ -45,34 +43,29 @@ def await_log(name, text):
 @pytest.fixture(scope="module", autouse=True)
 def _image(tmp_path_factory):
     home = tmp_path_factory.mktemp("podman")
-    (home / "engine.conf").write_text(ENGINE)
+    (home / "engine.conf").write_text(f'{ENGINE}[network]\nnetwork_config_dir = "{home}"')
     (home / "storage.conf").write_text(
         f'[storage]\ndriver = "overlay"\ngraphroot = "{home}/store"\nrunroot = '
         f'"/run/{home.name}-{os.getpid()}"'
     )
-    base, built = home / "base", home / "built/src/dist"
+    base = home / "base"
     subprocess.run(["debootstrap", "--variant=minbase", "bookworm", base], check=True)
-    # This host's own trust in its package servers.
+    # This host's own trust in its package servers, and its micromamba.
+    shutil.copy(shutil.which("micromamba"), base / "usr/local/bin")
     shutil.copy("/etc/ssl/certs/ca-certificates.crt", base / "trusted.crt")
     subprocess.run(["tar", "-C", base, "-cf", home / "base.tar", "."], check=True)
-    built.mkdir(parents=True)
-    shutil.copy(WHEEL, built)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CONTAINERS_CONF", str(home / "engine.conf"))
         patch.setenv("CONTAINERS_STORAGE_CONF", str(home / "storage.conf"))
         podman(
             "import",
-            "--change=ENV PIP_CERT=/trusted.crt",
+            *(f"--change=ENV {each}=/trusted.crt" for each in ("PIP_CERT", "MAMBA_SSL_VERIFY")),
             home / "base.tar",
             "docker.io/library/debian:12-slim",
         )
         podman(
             *("build", "--isolation=chroot", "--pull=never", "--tag=moeroute"),
-            *(
-                f"--build-context=build={home}/built",
-                f"--file={ROOT}/deploy/Dockerfile",
-                ROOT / "deploy",
-            ),
+            *("--build-arg=MOEROUTE_GPU=90", f"--file={ROOT}/deploy/Dockerfile", ROOT),
         )
         yield
         podman("pod", "rm", "--all", "--force", "--time=0")
@@ -179,21 +172,54 @@ def test_an_exchange_goes_on_after_each_side_is_killed(confined):
     source.kill()
 
 
-def test_the_compose_files_services():
-    """Each with its own command and confinement, but with no network."""
-    services = yaml.safe_load((ROOT / "deploy/compose.yaml").read_text())["services"]
+def test_the_compose_file(tmp_path):
+    """With the image that has been built."""
+    project = yaml.safe_load((ROOT / "deploy/compose.yaml").read_text())
+    for service in project["services"].values():
+        del service["build"]
+        service["image"] = "localhost/moeroute"
+    (tmp_path / "compose.yaml").write_text(yaml.safe_dump(project))
+    compose = ["podman-compose", "--project-name=pair", f"--file={tmp_path}/compose.yaml"]
+    subprocess.run([*compose, "up", "--detach", "server"], check=True)
+    await_log("pair_server_1", "metrics on")
+    podman("healthcheck", "run", "pair_server_1")
+    assert b"moeroute_healthy 1" in urllib.request.urlopen("http://127.0.0.1:9464/metrics").read()
+    subprocess.run([*compose, "up", "--detach", "--no-deps", "--no-recreate", "worker"], check=True)
+    await_log("pair_worker_1", "cpu lane round trip")
+    assert podman("wait", "pair_worker_1") == "0"
+    expect_a_clean_stop("pair_server_1")
 
-    def run(service, *more):
-        flags = [f"--volume={each}" for each in service["volumes"]]
-        flags += [f"--cap-drop={each}" for each in service["cap_drop"]]
-        flags += [
-            f"--security-opt={each.removesuffix(':true')}" for each in service["security_opt"]
-        ]
-        flags += [f"--read-only={service['read_only']}", "--network=none", *more]
-        return podman("run", *flags, "moeroute", *service["command"])
 
-    server = run(services["server"], "--detach", f"--memory={services['server']['mem_limit']}")
-    await_log(server, "metrics on")
-    podman("exec", server, *services["server"]["healthcheck"]["test"][1:])
-    assert "cpu lane round trip" in run(services["worker"])
-    expect_a_clean_stop(server)
+def test_the_sidecar_manifest(tmp_path):
+    """Podman would wait for a sidecar to end, so there it is an ordinary container."""
+    built = subprocess.check_output(["kustomize", "build", ROOT / "deploy/kubernetes/sidecar"])
+    pod = yaml.safe_load(built)["spec"]["template"]["spec"]
+    pod["containers"][:0] = pod.pop("initContainers")
+    for each in pod["containers"]:
+        each.update(image="localhost/moeroute", imagePullPolicy="Never")
+    whole = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod"}, "spec": pod}
+    (tmp_path / "pod.yaml").write_text(yaml.safe_dump(whole))
+    podman("kube", "play", tmp_path / "pod.yaml")
+    await_log("pod-moeroute", "health on")
+    podman("restart", "pod-worker")  # It has not waited for the server.
+    found = podman("exec", "pod-worker", "moeroute", "doctor", pod["containers"][1]["args"][1])
+    assert "cpu lane round trip" in found
+    podman("stop", "pod-worker")
+    assert podman("inspect", "--format={{.State.ExitCode}}", "pod-worker") == "143"
+    expect_a_clean_stop("pod-moeroute")
+
+
+def test_the_soak_under_a_memory_limit(tmp_path):
+    flags = "--rm --user=0 --network=host --volume=/tmp:/tmp --ulimit=nofile=512:512"
+    flags += " --ulimit=nproc=4096:4096 --memory=1g --memory-swap=1g"
+    server = tmp_path / "server"
+    server.write_text(f'#!/bin/sh\nexec podman run {flags} moeroute serve "$@"\n')
+    server.chmod(0o755)
+    settings = {"MOEROUTE_SERVER": str(server), "MOEROUTE_SERVER_IS_LIMITED": "1"}
+    printed = subprocess.check_output(
+        [ROOT / "dist/moeroute/bin/moeroute-tests", "--gtest_filter=Soak.AServerThatIsShort*"],
+        env={"MOEROUTE_SOAK_CALLS": "100000"} | os.environ | settings,
+        text=True,
+    )
+    print(printed)
+    assert "[  PASSED  ] 1 test." in printed

@@ -1,6 +1,7 @@
 """The `moeroute` command. Each subcommand's module has `declare`, for its flags, and `run`."""
 
 import argparse
+import signal
 import sys
 
 from .. import __version__, _native
@@ -19,6 +20,8 @@ def main() -> None:
         command.set_defaults(run=module.run)
         module.declare(command)
     arguments = parser.parse_args()
+    # As a container's first process it would otherwise ignore SIGTERM.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         arguments.run(arguments)
     except (ValueError, OSError, RuntimeError, MemoryError) as error:
