@@ -210,6 +210,5 @@ def test_slots_are_counted_as_their_experts_and_ranks(device, dtype):
         slots = row[(row >= 0) & (row < 10)]
         slots = slots[own[slots] >= 0]
         assert (by_expert - 1).tolist() == own[slots].bincount(minlength=6).tolist()
-        assert (by_rank - 1).tolist() == torch.tensor([0] * 4 + [1] * 3 + [2] * 3)[
-            slots
-        ].bincount().tolist()
+        ranks = torch.tensor([0] * 4 + [1] * 3 + [2] * 3)[slots]
+        assert (by_rank - 1).tolist() == ranks.bincount(minlength=3).tolist()

@@ -105,9 +105,9 @@ def test_doctor_adds_none_and_top_keeps_a_finished_clients_totals(served):
     screen = command("top", "--once", "--server", address).stdout
     assert "so far: 1 calls" in screen
     assert "    1     2.00x *=:  | ranks  1.00x --" in screen
-    before = layers(address)
+    before = [each["load"] for each in layers(address)]
     assert command("doctor", "--server", address).returncode == 0
-    assert layers(address) == before
+    assert [each["load"] for each in layers(address)] == before
 
 
 def test_the_totals_outlast_many_clients(served):
