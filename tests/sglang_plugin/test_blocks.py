@@ -171,9 +171,10 @@ def watch_routes(monkeypatch):
     return captured, recorded
 
 
-def test_logical_ids_are_captured_and_slots_are_recorded(flags, monkeypatch):
+@pytest.mark.parametrize("algorithm", ["static", "dynamic"])
+def test_logical_ids_are_captured_and_slots_are_recorded(flags, monkeypatch, algorithm):
     slots = torch.arange(EXPERTS).flip(0)[None]
-    flags("moe", ep_dispatch_algorithm="static", enable_eplb=True)
+    flags("moe", ep_dispatch_algorithm=algorithm, enable_eplb=True)
     runtime_context.get_resources().expert_location_metadata = ExpertLocationMetadata._init_raw(
         1, slots, slots[..., None]
     )
@@ -183,6 +184,14 @@ def test_logical_ids_are_captured_and_slots_are_recorded(flags, monkeypatch):
     assert len(captured) == len(recorded) == 2
     assert torch.equal(recorded[1].long().sort(1).values, ids)
     assert torch.equal((EXPERTS - 1 - captured[1].long()).sort(1).values, ids)
+
+
+def test_a_draft_layer_captures_nothing(monkeypatch):
+    captured, _ = watch_routes(monkeypatch)
+    block = filled(qwen3())
+    block.topk.topk_config.allow_routed_experts_capture = False
+    assert_same_routes(block)
+    assert (report()["mlp"]["taken"], captured) == (["gate", "topk"], [])
 
 
 def test_a_token_is_routed_the_same_in_any_batch(flags):
@@ -214,6 +223,15 @@ def test_a_fused_shared_expert_gets_its_route(mode, rules):
     assert (assert_same_routes(block, mode)[:, -1] == EXPERTS).all()
     assert {"gate", "topk"}.isdisjoint(report()["mlp"]["left"])
     assert report()["mlp"].get("different", 0) == 0
+
+
+def test_sglang_adds_a_shared_expert_that_each_rank_has(monkeypatch):
+    block = with_shared_expert()
+    monkeypatch.setattr(routers, "has_per_rank_fused_shared_slots", bool)
+    ids = assert_same_routes(block)
+    assert ids.shape == (TOKENS, 5)
+    assert (ids[:, -1] == EXPERTS).all()
+    assert report()["mlp"]["taken"] == ["gate", "topk"]
 
 
 def test_a_fused_shared_expert_is_captured_but_not_recorded(monkeypatch):
@@ -254,6 +272,19 @@ def test_simulated_routing_is_left(flags):
     flags("moe", ep_dispatch_algorithm="fake")
     adopted(qwen3())
     assert report()["mlp"]["not_served"] == "its routing is simulated"
+
+
+def test_routing_that_a_variable_simulates_is_left(monkeypatch):
+    monkeypatch.setenv("SGLANG_SIMULATE_UNIFORM_EXPERTS", "1")
+    adopted(qwen3())
+    assert report()["mlp"]["not_served"] == "its routing is simulated"
+
+
+def test_packed_ids_are_left():
+    block = qwen3()
+    block.topk.topk_config.fused_gate_packed_ids = True
+    adopted(block)
+    assert "DeepSeek-V4.1" in report()["mlp"]["not_served"]
 
 
 def test_another_block_keeps_its_gate():

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from sglang.srt.layers.moe import fused_moe_triton
+from sglang.srt.layers.moe import fused_moe_triton, topk
 from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
 from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
@@ -13,7 +13,7 @@ from test_blocks import HIDDEN, adopted, filled, qwen3, with_shared_expert
 from moeroute import ops
 from moeroute._engine import running
 from moeroute._engine.layer import Layer, report
-from moeroute.sglang_plugin import experts, hooks, marlin
+from moeroute.sglang_plugin import blocks, experts, hooks, marlin
 
 EVERY_STAGE = ["gate", "topk", "alignment", "combine"]
 pytestmark = pytest.mark.skipif(
@@ -92,6 +92,23 @@ def test_padding_voids_the_alignment_that_came_with_the_routes():
     assert (step().sorted_token_ids < 36).sum() == 36
     with padding():
         assert (step().sorted_token_ids < 36).sum() == 8
+
+
+def test_the_padding_of_data_parallel_attention_voids_it_too(monkeypatch):
+    def post_process(topk_ids, topk_weights, *_, **__):
+        topk_ids.numpy()[1:] = -1  # As a kernel does, unseen by torch.
+        return topk_ids, topk_weights, None
+
+    step = alignment_in(filled(qwen3()), ignore_invalid_expert=True)
+    step()
+    monkeypatch.setattr(
+        topk,
+        "_post_process_topk_ids",
+        lambda **named: blocks.post_process(
+            post_process, **named | {"dp_real_rows": torch.ones(1)}
+        ),
+    )
+    assert (step().sorted_token_ids < 36).sum() == 4
 
 
 def test_an_alignment_is_as_long_as_tritons_buffers():

@@ -3,12 +3,14 @@
 import json
 import subprocess
 import sys
+import types
 
 import pytest
 from sglang.srt.layers.moe import topk
 from sglang.srt.plugins.hook_registry import HookRegistry
 
 from moeroute import sglang_plugin
+from moeroute._engine.settings import Settings
 from moeroute.sglang_plugin import hooks
 
 
@@ -49,6 +51,13 @@ def test_a_hook_that_was_not_applied_ends_the_start(monkeypatch):
     monkeypatch.setattr(HookRegistry, "_patched", HookRegistry._patched - {hooks._SELECT})
     with pytest.raises(RuntimeError, match=r"has not applied .*select_experts"):
         ModelRunner.load_model(None)
+
+
+def test_it_stands_aside_under_torch_compile(flags, caplog):
+    flags("graph", enable_torch_compile=True)
+    runner = types.SimpleNamespace(device="cuda", is_draft_worker=True)
+    assert hooks._load_model(Settings("local"), set(), lambda _: "loaded", runner) == "loaded"
+    assert "serves no layer, as SGLang has --enable-torch-compile" in caplog.text
 
 
 @pytest.mark.parametrize(("allowed", "status"), [("", "ok"), ("another", "limited")])
