@@ -22,7 +22,7 @@ absl::Status Check(const Route& ours, const Comparison& with) {
   const FieldList tensors = FieldsOf(op).GivenTensors();
   RETURN_IF_ERROR(CheckCall(op, tensors, Checker::Tables::kTrust).status());
   Checker check(Checker::Tables::kTrust);
-  check.That(ours.logits.given() && ours.out.weights.given() &&
+  check.That(ours.logits.given() && !ours.balanced && ours.out.weights.given() &&
                  ours.out.ids.columns() == ours.config.topk && ours.out.ids.given(),
              "ours must be a selection from logits, with its outputs");
   check.Matrix("weights", weights, kFloatTypes, "[tokens, topk]");

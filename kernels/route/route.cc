@@ -242,16 +242,17 @@ void Validate(const Route& op, Checker& check) {
 void Lower(const Route& op, Pipeline& pipeline) {
   if (op.gate_weight.given() && !op.balanced) Lower(GateOf(op), pipeline);
   SelectArgs& select = AddSelect(pipeline, op.out.weights, op.out.ids, op.is_padding, op.live_rows);
-  LowerSelection(SelectionOf(op, LogitsShape(op)), select);
-  if (op.config.hash_routing) LowerHashTable(op.input_ids, op.tid2eid, select);
-  select.expert_scale = FloatsOf(op.expert_scale);
-  select.replay_ids = IntegersOf(op.replay_ids);
   const AppendSharedExperts shared = SharedOf(op);
   LowerShared(shared, select);
   if (op.balanced) {
+    // The cycle may be over more experts than the logits and the bias have, so it gets neither.
     LowerCycle(BalancedOf(op), select);
-  } else if (op.logical_to_physical_map.given()) {
-    LowerReplicas(MapOf(op), pipeline);
+  } else {
+    LowerSelection(SelectionOf(op, LogitsShape(op)), select);
+    if (op.config.hash_routing) LowerHashTable(op.input_ids, op.tid2eid, select);
+    select.expert_scale = FloatsOf(op.expert_scale);
+    select.replay_ids = IntegersOf(op.replay_ids);
+    if (op.logical_to_physical_map.given()) LowerReplicas(MapOf(op), pipeline);
   }
 
   const int64_t experts = ExpertsWithShared(shared);

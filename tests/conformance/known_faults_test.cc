@@ -255,6 +255,19 @@ TEST_P(Conformance, ForcedBalanceIsOverThePhysicalSlots) {
   EXPECT_THAT(received, Are({8, 8, 8, 8}));
 }
 
+TEST_P(Conformance, ABalancedRouteOverMoreSlotsThanExpertsReadsNoBias) {
+  Route op = {.config = {2, 1},
+              .logits = MatrixOf(2, Values(4, 0)),
+              .ep_size = 2,
+              .balanced = true,
+              .logical_to_physical_map = MatrixOf(1, {0, 1}, kInt32),
+              .logical_replica_count = VectorOf({1, 1}, kInt32),
+              .num_physical_experts = 4096};
+  const Results unbiased = Run(op);
+  op.bias = VectorOf({0, 1});
+  ExpectSame(Run(op), unbiased);
+}
+
 TEST_P(Conformance, ABiasMayBeSavedAsARow) {
   Route op = {.config = {4, 1}, .logits = RowOf(Values(4, 0)), .bias = RowOf({0, 0, 1, 0})};
   EXPECT_THAT(Run(op)["ids"], Are({2}));

@@ -2,6 +2,8 @@
 
 #include <hwy/highway.h>
 #include <hwy/targets.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstring>
 
@@ -56,6 +58,17 @@ std::string Download(const Tensor& bytes) {
 void Upload(const Tensor& from, const Tensor& to) {
   CHECK_OK(kernels::Copy(from, to, nullptr));
   CHECK_OK(kernels::Synchronize(to.device, nullptr));
+}
+
+// Room that ends where an unreadable page begins, so that a read past its end is a crash.
+Tensor BeforeGuardPage(Tensor tensor) {
+  const size_t page = getpagesize();
+  const size_t readable = (tensor.span_bytes() + page - 1) / page * page;
+  void* const start = mmap(nullptr, readable + page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  PCHECK(start != MAP_FAILED && mprotect(start, readable, PROT_READ | PROT_WRITE) == 0);
+  tensor.data = static_cast<char*>(start) + readable - tensor.span_bytes();
+  tensor.owner = std::shared_ptr<void>(start, [=](void* at) { munmap(at, readable + page); });
+  return tensor;
 }
 
 bool Close(double actual, double expected) {
@@ -117,7 +130,8 @@ Tensor Conformance::Room(const Tensor& tensor, int64_t guard_bytes) {
 }
 
 Tensor Conformance::Place(const Tensor& tensor) {
-  Tensor placed = Room(tensor, 0);
+  const bool guarded = GetParam().instruction_set != 0 && misalignment_ == 0;
+  Tensor placed = guarded ? BeforeGuardPage(tensor) : Room(tensor, 0);
   Upload(Bytes(tensor), Bytes(placed));
   return placed;
 }
