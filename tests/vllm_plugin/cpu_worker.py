@@ -8,7 +8,9 @@ import torch
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.fused_moe.experts import triton_moe
+from vllm.v1.worker.cpu import buffer_utils
 from vllm.v1.worker.cpu_worker import CPUWorker
+from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.workspace import init_workspace_manager
 
 
@@ -45,6 +47,9 @@ class Worker(CPUWorker):
         patch = pytest.MonkeyPatch()
         cpu_kernels.install(patch)
         patch.setattr(torch.ops._C, "init_cpu_memory_env", lambda nodes: None, raising=False)
+        # The second model runner of vLLM 0.26.0 expects pinned memory, and a KV cache.
+        patch.setattr(buffer_utils, "is_uva_available", lambda: True, raising=False)
+        patch.setattr(BlockTables, "apply_staged_writes", lambda self: None)
         patch.setattr(Attention, "forward", lambda self, query, *others, **named: query)
         for name in ("get_kv_cache_spec", "get_kv_cache_config"):
             patch.setattr(Attention, name, lambda self, config: None, raising=False)

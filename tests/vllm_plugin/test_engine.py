@@ -58,7 +58,8 @@ LOAD = (
     time.sleep(2.5)
     before = routes()
     prompts = [{"prompt_token_ids": [1] * length} for length in (3, 1, 5)]
-    llm.generate(prompts, vllm.SamplingParams(max_tokens=3, ignore_eos=True, detokenize=False))
+    greedy = vllm.SamplingParams(max_tokens=3, temperature=0, ignore_eos=True, detokenize=False)
+    llm.generate(prompts, greedy)
     time.sleep(2.5)
     top = os.popen(f"{os.sys.executable} -m moeroute top --once").read()
     with open("result.json", "w") as file:
