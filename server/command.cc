@@ -7,7 +7,6 @@
 #include <absl/strings/escaping.h>
 #include <absl/strings/numbers.h>
 #include <malloc.h>
-#include <spdlog/spdlog.h>
 #include <sys/resource.h>
 
 #include <algorithm>
@@ -16,6 +15,7 @@
 #include <thread>
 
 #include "kernels/cuda/runtime.h"
+#include "lane/server/logger.h"
 #include "server/admission/machine.h"
 #include "server/logging.h"
 #include "server/server.h"
@@ -105,15 +105,15 @@ absl::Status Serve(const std::vector<char*>& arguments) {
   ASSIGN_OR_RETURN(ServerOptions options, OptionsFromFlags(arguments));
   options.on_failure = [](const absl::Status&) { kill(getpid(), SIGUSR2); };
   ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Server::Start(options));
-  for (const std::string& address : server->addresses()) spdlog::info("listening on {}", address);
-  if (!options.metrics.empty()) spdlog::info("metrics on {}", server->metrics_address());
-  if (!options.health.empty()) spdlog::info("health on {}", server->health_address());
+  for (const std::string& address : server->addresses()) Logger().info("listening on {}", address);
+  if (!options.metrics.empty()) Logger().info("metrics on {}", server->metrics_address());
+  if (!options.health.empty()) Logger().info("health on {}", server->health_address());
   // Started now, since later there may be no thread to be had.
   std::promise<void> stopping;
   std::thread([stop = stopping.get_future()] {
     stop.wait();
     std::this_thread::sleep_for(kLongestStop);
-    spdlog::error("stopping with calls still running");
+    Logger().error("stopping with calls still running");
     _exit(1);
   }).detach();
   const timespec between_trims = {.tv_sec = 5};
@@ -122,7 +122,7 @@ absl::Status Serve(const std::vector<char*>& arguments) {
   while ((received = sigtimedwait(&signals, nullptr, &between_trims)) < 0) malloc_trim(0);
   stopping.set_value();
   if (received == SIGUSR2) return absl::InternalError("stopped, since a device has failed");
-  spdlog::info("stopping on signal {}", received);
+  Logger().info("stopping on signal {}", received);
   return absl::OkStatus();
 }
 
@@ -139,7 +139,7 @@ int RunCommand(int argc, char** argv) {
     if (name.starts_with("--")) std::replace(argument + 2, argument + name.size(), '-', '_');
   }
   const absl::Status status = Serve(absl::ParseCommandLine(argc, argv));
-  if (!status.ok()) spdlog::error("{}", status.message());
+  if (!status.ok()) Logger().error("{}", status.message());
   return status.ok() ? 0 : 1;
 }
 

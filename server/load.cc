@@ -1,7 +1,5 @@
 #include "server/load.h"
 
-#include <spdlog/spdlog.h>
-
 #include <condition_variable>
 #include <ranges>
 #include <set>
@@ -10,6 +8,7 @@
 #include "kernels/cuda/runtime.h"
 #include "kernels/engine/tensor_memory.h"
 #include "kernels/size_limits.h"
+#include "lane/server/logger.h"
 #include "lane/server/step_kernels.h"
 
 namespace moeroute::server {
@@ -67,7 +66,7 @@ LayerLoad* Load::LoadOf(const Key& key) {
   if (layers_.size() == kMaxLayerLoads && !layers_.contains(key)) return nullptr;
   const auto [found, is_new] = layers_.try_emplace(key, key.experts);
   if (is_new && layers_.size() == kMaxLayerLoads)
-    spdlog::warn("load is counted for {} layers, and for no more until some end", kMaxLayerLoads);
+    Logger().warn("load is counted for {} layers, and for no more until some end", kMaxLayerLoads);
   return &found->second;
 }
 

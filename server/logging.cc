@@ -19,6 +19,7 @@
 #include <utility>
 
 #include "kernels/status.h"
+#include "lane/server/logger.h"
 
 namespace moeroute::server {
 namespace {
@@ -72,9 +73,9 @@ class StdoutUnlessFull : public spdlog::sinks::stdout_color_sink_mt {
 class FromAbseil : public absl::LogSink {
  public:
   void Send(const absl::LogEntry& entry) override {
-    spdlog::log(entry.log_severity() >= absl::LogSeverity::kError ? spdlog::level::err
-                                                                  : spdlog::level::debug,
-                "{}", entry.text_message());
+    Logger().log(entry.log_severity() >= absl::LogSeverity::kError ? spdlog::level::err
+                                                                   : spdlog::level::debug,
+                 "{}", entry.text_message());
   }
 };
 
@@ -87,7 +88,7 @@ absl::Status SetUpLogging(std::string_view format, const std::string& level) {
   formatter->add_flag<Message>('*', format == "json")
       .set_pattern(format == "json" ? R"({"time":"%Y-%m-%dT%T.%f%z","level":"%l","message":%*})"
                                     : "%Y-%m-%dT%T.%e%z %^%l%$ %*");
-  spdlog::default_logger()->sinks() = {std::make_shared<StdoutUnlessFull>()};
+  Logger().sinks() = {std::make_shared<StdoutUnlessFull>()};
   spdlog::set_formatter(std::move(formatter));
   if (spdlog::level::from_str(level) == spdlog::level::off) {
     return Invalid("log_level must be debug, info, warning or error, got \"%s\"",

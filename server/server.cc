@@ -7,10 +7,10 @@
 #include <grpcpp/grpcpp.h>
 #include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/resource_quota.h>
-#include <spdlog/spdlog.h>
 
 #include "kernels/engine/tensor_memory.h"
 #include "kernels/printable.h"
+#include "lane/server/logger.h"
 #include "server/parts.h"
 #include "transport/pem.h"
 #include "transport/wire_limits.h"
@@ -163,7 +163,7 @@ void Parts::SetHealth(absl::Status Parts::* part, const absl::Status& status) {
   const std::lock_guard lock(health_mutex);
   this->*part = status;
   const bool healthy = of_devices.ok() && of_sockets.ok();
-  if (!status.ok()) spdlog::error("{}", status.message());
+  if (!status.ok()) Logger().error("{}", status.message());
   metrics.healthy.Set(healthy ? 1 : 0);
   for (grpc::HealthCheckServiceInterface* each : health_services) {
     for (const char* name : {"", v1::Routing::service_full_name()})
@@ -190,10 +190,11 @@ Parts::~Parts() {
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& options) {
   RETURN_IF_ERROR(transport::RefuseIfForked());
+  Logger();  // Before any of the server's threads needs it.
   ASSIGN_OR_RETURN(server::Executors executors,
                    server::Executors::Open(options.devices, options.resident));
   RETURN_IF_ERROR(server::ProbeDevices(
-      executors, [](const absl::Status& status) { spdlog::error("{}", status.message()); }));
+      executors, [](const absl::Status& status) { Logger().error("{}", status.message()); }));
   auto parts = std::make_unique<server::Parts>(std::move(executors));
   RETURN_IF_ERROR(Printable(parts->Start(options)));
   return std::unique_ptr<Server>(new Server(std::move(parts)));

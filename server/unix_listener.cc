@@ -5,7 +5,6 @@
 #include <absl/time/clock.h>
 #include <grpcpp/server_posix.h>
 #include <poll.h>
-#include <spdlog/spdlog.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -15,6 +14,7 @@
 #include <system_error>
 
 #include "kernels/status.h"
+#include "lane/server/logger.h"
 #include "memory/descriptor_socket.h"
 #include "transport/secret.h"
 
@@ -121,7 +121,7 @@ void UnixListener::Accept(const SocketFile& listener) {
   if (Descriptor connection = accept(); connection.valid())
     return Admit(std::move(connection), for_calls);
   const absl::Status failure = absl::ErrnoToStatus(errno, "the server cannot accept a connection");
-  spdlog::warn("{}", failure.message());
+  Logger().warn("{}", failure.message());
   spare_ = Descriptor();
   const Descriptor refused = accept();
   if (!refused.valid()) {
@@ -144,18 +144,18 @@ void UnixListener::Admit(Descriptor connection, bool for_calls) {
     session = sessions_.Open(connection, peer.pid);
   }
   if (!session.ok()) {
-    spdlog::warn("refused pid {}: {}", peer.pid, session.status().message());
+    Logger().warn("refused pid {}: {}", peer.pid, session.status().message());
     if (!for_calls) memory::Send(connection, transport::Refusal(session.status())).IgnoreError();
     return;
   }
   open_.push_back(*session);
-  spdlog::debug("session {} opened by pid {}, uid {}", (*session)->id, peer.pid, peer.uid);
+  Logger().debug("session {} opened by pid {}, uid {}", (*session)->id, peer.pid, peer.uid);
   // A client that has gone already is noticed by the next poll.
   memory::Send(*(*session)->socket, (*session)->token).IgnoreError();
 }
 
 void UnixListener::Close(const Session& session) {
-  spdlog::debug("session {} closed", session.id);
+  Logger().debug("session {} closed", session.id);
   sessions_.Close(session);
 }
 

@@ -1,9 +1,10 @@
 #include "server/wire.h"
 
 #include <absl/strings/escaping.h>
-#include <spdlog/spdlog.h>
 
 #include <new>
+
+#include "lane/server/logger.h"
 
 namespace moeroute::server {
 
@@ -67,8 +68,8 @@ absl::Status Wire::Answer(const Method& method, Call& call, ByteBuffer& response
   if (absl::IsInternal(status)) watchdog_.Alert();
   if (!status.ok()) {
     response.Clear();
-    spdlog::log(absl::IsInternal(status) ? spdlog::level::err : spdlog::level::debug,
-                "{} failed: {}", method.name, status.message());
+    Logger().log(absl::IsInternal(status) ? spdlog::level::err : spdlog::level::debug,
+                 "{} failed: {}", method.name, status.message());
   }
   return status;
 }

@@ -76,6 +76,7 @@ cc_test(
         "//server:command",
         "@conda//:gtest",
         "@conda//:hwy",
+        "@conda//:spdlog",
     ],
 )
 

@@ -1,10 +1,9 @@
 #include "lane/server/poller.h"
 
-#include <spdlog/spdlog.h>
-
 #include <algorithm>
 
 #include "kernels/cuda/runtime.h"
+#include "lane/server/logger.h"
 
 namespace moeroute::lane {
 namespace {
@@ -69,7 +68,7 @@ void Poller::SendAnswers(const Resident::Lanes& lanes) {
     });
   });
   if (!std::exchange(launches_fail_, !status.ok()) && !status.ok())
-    spdlog::warn("{}; trying again", status.message());
+    Logger().warn("{}; trying again", status.message());
 }
 
 void Poller::Work(const std::stop_token& stop) {

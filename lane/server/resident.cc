@@ -1,10 +1,9 @@
 #include "lane/server/resident.h"
 
-#include <spdlog/spdlog.h>
-
 #include <algorithm>
 
 #include "kernels/cuda/runtime.h"
+#include "lane/server/logger.h"
 #include "memory/host.h"
 #include "memory/pinned.h"
 
@@ -82,7 +81,7 @@ void Resident::Launch(Lanes lanes, std::chrono::steady_clock::time_point now) {
   if (lent_.empty()) return;
   const absl::Status status = LaunchForLent();
   if (status.ok()) return;
-  spdlog::warn("{}", status.message());
+  Logger().warn("{}", status.message());
   last_traffic_ = {};
   TakeBack();
 }

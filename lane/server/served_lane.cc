@@ -1,7 +1,5 @@
 #include "lane/server/served_lane.h"
 
-#include <spdlog/spdlog.h>
-
 #include <algorithm>
 #include <numeric>
 
@@ -9,6 +7,7 @@
 #include "kernels/engine/tensor_memory.h"
 #include "kernels/route/tuning.h"
 #include "lane/protocol/version.h"
+#include "lane/server/logger.h"
 #include "memory/pinned.h"
 
 namespace moeroute::lane {
@@ -188,7 +187,7 @@ bool ServedLane::Serve(Request request) {
   }
   details_.observer->Answered(std::chrono::steady_clock::now() - seen_at_, !ran.ok());
   if (!ran.ok() && !std::exchange(warned_, true))
-    spdlog::warn("a lane's request failed: {}", ran.status().message());
+    Logger().warn("a lane's request failed: {}", ran.status().message());
   return true;
 }
 

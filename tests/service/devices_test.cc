@@ -1,3 +1,5 @@
+#include <spdlog/spdlog.h>
+
 #include "kernels/engine/tensor_memory.h"
 #include "memory/cuda_vmm.h"
 #include "server/executor.h"
@@ -46,6 +48,18 @@ TEST(Devices, AnEmbeddedServerTakesDirectCallsAndRpcs) {
   const TopkSoftmax op = {.gating_output = RowOf({0, 1}), .topk = 1};
   EXPECT_EQ(ValuesOf(OrDie(server->Run(op)).ids), Values{1});
   EXPECT_EQ(ValuesOf(OrDie(OrDie(Router::Connect(server->addresses()[0])).Run(op)).ids), Values{1});
+}
+
+// As it does when its process exits without stopping it.
+TEST(Devices, AnEmbeddedServerOutlivesSpdlogsRegistry) {
+  const auto serve = [] {
+    const TemporaryFolder folder;
+    const auto server = OrDie(Server::Start({{"unix:" + folder.path() + "/s"}, {"cpu"}}));
+    spdlog::shutdown();
+    const TopkSoftmax op = {.gating_output = RowOf({0, 1}), .topk = 1};
+    return ValuesOf(OrDie(OrDie(Router::Connect(server->addresses()[0])).Run(op)).ids);
+  };
+  EXPECT_EXIT(_exit(serve() == Values{1} ? 0 : 1), testing::ExitedWithCode(0), "");
 }
 
 TEST(Devices, AServersStreamHasTheHighestPriority) {
