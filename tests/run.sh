@@ -63,7 +63,8 @@ test_vllm() {
 test_sglang() {
   phase "Installing SGLang $1" install_engine "$engines/sglang-$1" "sglang==$1" \
     --prerelease=allow --excludes tests/sglang_plugin/excluded.txt &&
-    PYTHONPATH='' phase "Tests with SGLang $1" pytest sglang "$engines/sglang-$1/bin/python" tests/sglang_plugin
+    PYTHONPATH='' phase "Tests with SGLang $1" pytest sglang "$engines/sglang-$1/bin/python" tests/sglang_plugin &&
+    PYTHONPATH='' phase "SGLang's page" pytest sglang-page "$engines/sglang-$1/bin/python" tests/manual -k sglang
 }
 
 status=0

@@ -28,7 +28,7 @@ def _write_tokenizer(folder):
 
 
 def write_models(folder):
-    """Small ones with random weights. A folder of a model's name takes its place in vLLM."""
+    """Small ones with random weights. A folder of a model's name takes its place in an engine."""
     deepseek, qwen = folder / "deepseek-ai/DeepSeek-V2-Lite", folder / "Qwen/Qwen3-30B-A3B"
     for each in (deepseek, qwen):
         each.mkdir(parents=True)

@@ -35,6 +35,7 @@ SMALLER = {
     r"vllm_gate.py": "vllm_gate.py --tokens 4096",
     r"--model qwen3": '--model qwen3 --engine \'{"attention_backend": "TRITON_ATTN"}\'',
     r"--model deepseek": '--model deepseek --engine \'{"attention_backend": "TRITON_MLA"}\'',
+    r"sglang.launch_server": "sglang_command",
     r"seqs 64": "seqs 4",
     r"bytes 4G": "bytes 64M",
     r"(/tmp|dist)/(mps|example)": r"$PWD/\2",
@@ -45,6 +46,7 @@ READY = {
     r"moeroute top": r"so far",
     r"serve ffn": "",
     r"(\S+ )?vllm serve|serve attention": "Application startup complete",
+    r"MOEROUTE_SGLANG": "ready to roll",
     r"docker compose": "exited with code 0",
 }
 # What others must print.
@@ -77,7 +79,7 @@ NEEDS = (
         lambda: builds() and has_an_engine(),
     ),
     (r"vllm", "vLLM, which is not installed", lambda: find_spec("vllm")),
-    (r"MOEROUTE_SGLANG", "SGLang and a GPU", lambda: find_spec("sglang") and GPUS),
+    (r"MOEROUTE_SGLANG", "SGLang, which is not installed", lambda: find_spec("sglang")),
     (r"MOEROUTE_AFD", "afd-plugin, which is not installed", lambda: find_spec("afd_plugin")),
     (r"--graphs|CUDA_MPS|sanitizer|bench/", "a GPU, and this machine has none", lambda: GPUS),
     (r"tensor-parallel-size 8", f"8 GPUs, and this machine has {GPUS}", lambda: GPUS >= 8),
@@ -117,7 +119,9 @@ def first(table, line):
 
 
 def follow(reader, line, ports):
-    line = re.sub(r"^\S+ vllm serve .*", r"\g<0> --port 8000", line.removesuffix(" &"))
+    line = re.sub(
+        r"^\S+ (vllm serve|python -m sglang).*", r"\g<0> --port 8000", line.removesuffix(" &")
+    )
     line = re.sub(r"\b(800[01]|6269|9464|50051)\b", lambda port: ports[port[0]], line)
     for pattern, smaller in SMALLER.items():
         line = re.sub(pattern, smaller, line)
@@ -152,7 +156,7 @@ def test_its_commands_run(lines, folder, request):
     skip_without_needs(text)
     reader = request.getfixturevalue("reader")
     ports = collections.defaultdict(lambda: str(free_port()))
-    if "vllm serve" in text:
+    if re.search("vllm serve|sglang", text):
         home.write_models(folder)
     if re.search("moeroute balance|grpcurl", text):
         start_a_server_with_load(reader, folder, ports["50051"])
@@ -162,7 +166,7 @@ def test_its_commands_run(lines, folder, request):
     for line in lines:
         follow(reader, line, ports)
 
-    if re.search("(VLLM|EPLB)=.* vllm serve", text):
+    if re.search("(VLLM|EPLB)=.* vllm serve|MOEROUTE_SGLANG", text):
         reply = post(ports["8000"], "/v1/completions", prompt="One", max_tokens=3)
         assert reply["usage"]["completion_tokens"] == 3
     if mode := re.search(r"MOEROUTE_VLLM=(\w+)", text):
@@ -173,6 +177,11 @@ def test_its_commands_run(lines, folder, request):
                 assert layer["taken"] == ["gate", "topk", "alignment", "combine"]
             else:
                 assert layer["lanes"]["served"] > 0
+    if "MOEROUTE_SGLANG" in text:
+        with urllib.request.urlopen(f"http://127.0.0.1:{ports['8000']}/server_info") as reply:
+            (state,) = json.load(reply)["internal_states"]
+        taken = ["gate", "topk"] + ["alignment", "combine"] * bool(GPUS)
+        assert [layer["taken"] for layer in state["moeroute"].values()] == [taken] * 2
     if "MOEROUTE_AFD" in text:
         assert "would exchange through moeroute" in reader.run("moeroute doctor")
         assert re.search(r"so far: [1-9]", reader.run("moeroute top --once"))
