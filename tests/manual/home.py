@@ -73,6 +73,7 @@ def furnish(folder):
         ("python", []),
         ("moeroute", ["-m", "moeroute"]),
         ("pip", ["-m", "pip"]),
+        ("sglang", [str(HERE / "sglang_command.py")]),
         ("vllm", [str(HERE / "vllm_command.py")]),
     ):
         (programs / name).write_text(

@@ -17,6 +17,7 @@ import pytest
 import torch
 from deployment import free_port
 from home import ROOT
+from reader import until
 
 import moeroute
 
@@ -35,7 +36,6 @@ SMALLER = {
     r"vllm_gate.py": "vllm_gate.py --tokens 4096",
     r"--model qwen3": '--model qwen3 --engine \'{"attention_backend": "TRITON_ATTN"}\'',
     r"--model deepseek": '--model deepseek --engine \'{"attention_backend": "TRITON_MLA"}\'',
-    r"sglang.launch_server": "sglang_command",
     r"seqs 64": "seqs 4",
     r"bytes 4G": "bytes 64M",
     r"(/tmp|dist)/(mps|example)": r"$PWD/\2",
@@ -119,9 +119,7 @@ def first(table, line):
 
 
 def follow(reader, line, ports):
-    line = re.sub(
-        r"^\S+ (vllm serve|python -m sglang).*", r"\g<0> --port 8000", line.removesuffix(" &")
-    )
+    line = re.sub(r"^\S+ (vllm|sglang) serve .*", r"\g<0> --port 8000", line.removesuffix(" &"))
     line = re.sub(r"\b(800[01]|6269|9464|50051)\b", lambda port: ports[port[0]], line)
     for pattern, smaller in SMALLER.items():
         line = re.sub(pattern, smaller, line)
@@ -156,7 +154,7 @@ def test_its_commands_run(lines, folder, request):
     skip_without_needs(text)
     reader = request.getfixturevalue("reader")
     ports = collections.defaultdict(lambda: str(free_port()))
-    if re.search("vllm serve|sglang", text):
+    if re.search("(vllm|sglang) serve", text):
         home.write_models(folder)
     if re.search("moeroute balance|grpcurl", text):
         start_a_server_with_load(reader, folder, ports["50051"])
@@ -183,8 +181,9 @@ def test_its_commands_run(lines, folder, request):
         taken = ["gate", "topk"] + ["alignment", "combine"] * bool(GPUS)
         assert [layer["taken"] for layer in state["moeroute"].values()] == [taken] * 2
     if "MOEROUTE_AFD" in text:
+        # The prompt's 25, and all but the last of the reply's 16.
+        assert until(lambda: " 40 recent tokens" in reader.run("moeroute top --once"), 20)
         assert "would exchange through moeroute" in reader.run("moeroute doctor")
-        assert re.search(r"so far: [1-9]", reader.run("moeroute top --once"))
     if "CUDA_MPS" in text:
         assert "MPS: in use" in (folder / "log").read_text()
 
