@@ -45,7 +45,7 @@ def write_models(folder):
         num_key_value_heads=8,
         max_position_embeddings=64,
         num_experts=16,
-        num_experts_per_tok=2,
+        num_experts_per_tok=4,
         moe_intermediate_size=64,
     )
     transformers.Qwen3MoeForCausalLM(config).to(torch.bfloat16).save_pretrained(qwen)
