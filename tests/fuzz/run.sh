@@ -12,7 +12,7 @@ cd dist/fuzz
 jobs=()
 for target in requests socket mailbox; do
   MOEROUTE_FUZZ="$target" ./fuzzer -max_total_time="${1:-600}" -max_len=4096 -timeout=120 \
-    -rss_limit_mb=6144 -artifact_prefix="$target-" "$target" 2>"$target.log" &
+    -rss_limit_mb=6144 -artifact_prefix="$target-" "$target" &>"$target.log" &
   jobs+=($!)
 done
 status=0
