@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 import subprocess
 import tempfile
 from types import SimpleNamespace
@@ -15,6 +16,12 @@ def pytest_addoption(parser):
     parser.addoption(
         "--model-configs", help="a folder of config files to compare with transformers"
     )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _ctrl_c():
+    """A shell starts its background jobs with it ignored, and some tests press it."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(params=["cpu", "cuda"])
